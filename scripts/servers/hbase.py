@@ -1,0 +1,67 @@
+"""Standalone HBase and its Thrift gateway."""
+
+import uuid
+
+import happybase
+from thriftpy2.thrift import TException
+
+from .java import LOG4J2, java, resolve, write_site
+from .process import HOST, Process
+
+MASTER = Process("hbase", "master", 16000)
+GATEWAY = Process("hbase", "gateway", 9090)
+PROCESSES = (MASTER, GATEWAY)
+
+
+def start() -> None:
+    jars = resolve(
+        "hbase",
+        "org.apache.hbase:hbase-server:2.6.4-hadoop3",
+        # Not every Maven mirror has a later gateway. It is a client of the server above.
+        "org.apache.hbase:hbase-thrift:2.6.1",
+        "org.apache.logging.log4j:log4j-core:2.25.3",
+        "org.apache.logging.log4j:log4j-slf4j-impl:2.25.3",
+        "org.apache.logging.log4j:log4j-1.2-api:2.25.3",
+        without=("org.apache.hadoop:hadoop-client", "org.slf4j:slf4j-reload4j"),
+    )
+    home = MASTER.folder
+    (home / "log4j2.properties").write_text(LOG4J2)
+    write_site(
+        home / "hbase-site.xml",
+        {
+            "hbase.tmp.dir": home / "data",
+            "hbase.zookeeper.quorum": HOST,
+            "hbase.zookeeper.property.clientPortAddress": HOST,
+            "hbase.master.hostname": "localhost",
+            "hbase.master.ipc.address": HOST,
+            "hbase.regionserver.ipc.address": HOST,
+            "hbase.unsafe.regionserver.hostname": "localhost",
+            # A local file system cannot promise hsync.
+            "hbase.unsafe.stream.capability.enforce": "false",
+            "hbase.wal.provider": "filesystem",
+            # The Maven jars lack the web applications.
+            "hbase.master.info.port": -1,
+            "hbase.regionserver.info.port": -1,
+            "hbase.thrift.info.port": -1,
+            # A busy laptop must not look like a dead server.
+            "zookeeper.session.timeout.localHBaseCluster": 600_000,
+            "hbase.hstore.time.to.purge.deletes": 86_400_000,
+        },
+    )
+    MASTER.start(java(home, jars, "3g", "org.apache.hadoop.hbase.master.HMaster", "start"))
+    gateway = "org.apache.hadoop.hbase.thrift.ThriftServer"
+    GATEWAY.start(java(home, jars, "1g", gateway, "-b", HOST, "-p", str(GATEWAY.port)))
+    MASTER.wait_until(_creates_a_table)
+
+
+def _creates_a_table() -> bool:
+    """The ports open before the master is ready for work."""
+    name = f"probe_{uuid.uuid4().hex}"
+    try:
+        connection = happybase.Connection(HOST, GATEWAY.port, timeout=30_000)
+        connection.create_table(name, {"d": {}})
+        connection.delete_table(name, disable=True)
+        connection.close()
+    except (OSError, TException):
+        return False
+    return True
