@@ -1,0 +1,1 @@
+"""The built-in executors. docs/executors.md describes them."""

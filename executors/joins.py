@@ -1,0 +1,97 @@
+"""Executors that read other sources. Each says what it wants, and the worker fetches it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic import Field
+
+from tidemill import Executor
+from tidemill.job.model import Read, Source
+from tidemill.job.spec import Names, Options
+from tidemill.job.wiring import Shape, Wiring
+from tidemill.types import TYPES
+
+
+def _match(
+    step: Wiring, option: str, ours: Sequence[str], source: Source, theirs: Sequence[str]
+) -> bool:
+    """Check that our fields can equal theirs, and say whether they are just the root's key."""
+    [shape] = step.inputs
+    if len(ours) != len(theirs):
+        wanted = f"({', '.join(theirs)}) of {source.name}"
+        step.report(option, f"({', '.join(ours)}) cannot match {wanted}: give as many fields")
+        return False
+    if not step.require(option, ours, shape.fields) or not shape.fields:
+        return False
+    alike = True
+    for mine, other in zip(ours, theirs, strict=True):
+        kind, wanted_kind = shape.fields[mine], source.types[other]
+        alike &= kind is not None and kind.python is wanted_kind.python
+        if kind and kind is not TYPES["json"] and kind.python is not wanted_kind.python:
+            there = f"{source.name}.{other} is {wanted_kind.name}"
+            step.report(option, f"{mine!r} is {kind.name}, but {there}; declare them alike")
+    return alike and shape.is_root and tuple(ours) == shape.key
+
+
+def _ask(value: Any, fields: Sequence[str]) -> Any:
+    if value is None:
+        return None
+    if isinstance(value, list):
+        return [_ask(element, fields) for element in value]
+    if len(fields) > 1:
+        return tuple(value[field] for field in fields)
+    key = value[fields[0]]
+    return [(element,) for element in key] if isinstance(key, list) else (key,)
+
+
+class Lookup(Executor):
+    """Give the source's row with this key, or None. Over a list, give a list."""
+
+    class Params(Options):
+        source: str = Field(description="The source to read.")
+        by: Names = Field(description="The input's field or fields that hold the source's key.")
+
+    @classmethod
+    def wire(cls, step: Wiring) -> Shape:
+        if not (source := step.choose("source", "source", step.sources)):
+            step.require("by", step.params["by"], step.inputs[0].fields)
+            return Shape(is_broken=True)
+        own = _match(step, "by", step.params["by"], source, source.key.fields)
+        step.read = Read(source.name, source.key.fields, children=False, own=own)
+        return Shape(source.types, source.key.fields, is_list=step.inputs[0].is_list)
+
+    def init(self, params: dict[str, Any]) -> None:
+        self._by = params["by"]
+
+    def execute(self, record: Any) -> Any:
+        return _ask(record, self._by)
+
+
+class Children(Executor):
+    """Give the source's rows that name this one, sorted by key. Over a list, give lists."""
+
+    class Params(Options):
+        source: str = Field(description="The source to read.")
+        by: Names = Field(description="The source's field or fields that name the parent.")
+        of: Names | None = Field(None, description="What they hold; by default the input's key.")
+
+    @classmethod
+    def wire(cls, step: Wiring) -> Shape:
+        source, by = step.choose("source", "source", step.sources), step.params["by"]
+        if not source or not step.require("by", by, source.types):
+            return Shape(is_list=True, is_broken=True)
+        if any(source.types[field] is TYPES["json"] for field in by):
+            step.report("by", "a json field cannot name a parent")
+        elif of := step.params["of"] or step.inputs[0].key:
+            step.params["of"] = of
+            own = _match(step, "of", of, source, by)
+            step.read = Read(source.name, tuple(by), children=True, own=own)
+        elif not step.inputs[0].is_broken:
+            step.report("input", f"{step.names[0]!r} is not a source's row; name its key in `of`")
+        return Shape(source.types, source.key.fields, is_list=True)
+
+    def init(self, params: dict[str, Any]) -> None:
+        self._of = params["of"]
+
+    def execute(self, parent: Any) -> Any:
+        return _ask(parent, self._of)

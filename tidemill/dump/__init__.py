@@ -1,0 +1,1 @@
+"""Full dumps and rebuilds, as passes of tasks that need no shuffle."""

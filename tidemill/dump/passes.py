@@ -1,0 +1,169 @@
+"""The order of a dump's passes, its guards, and how it resumes."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+import msgspec
+
+from tidemill.dump.tasks import Build, Compare, Count, Load, Prune, Task
+from tidemill.errors import InputError, StepError, TidemillError
+from tidemill.formats.snapshot import Part, Snapshot, read_part
+from tidemill.protocol.change import Position, describe_position, split_version, version
+from tidemill.protocol.mirror import Mirror
+from tidemill.protocol.state import State
+from tidemill.run.board import Board, Stopped
+from tidemill.run.driver import Driver
+
+MAX_SWEPT_SHARE = 0.1
+MAX_SEARCHED_BYTES = 256 << 20
+
+
+class Unfinished(msgspec.Struct, frozen=True):
+    command: str
+    signature: str
+    run: int
+    stage: str = "start"
+
+
+def unfinished(state: State) -> Unfinished | None:
+    note = state.noted("dump")
+    return msgspec.json.decode(note, type=Unfinished) if note else None
+
+
+def full(
+    driver: Driver, folder: str, as_of: str | None = None, allow_deletes: bool = False
+) -> Counter[str]:
+    """Make the tables what the snapshot, and every change known to be later, give."""
+    state, job = driver.state, driver.state.job
+    snapshot = Snapshot(job, folder)
+    position, manifest = snapshot.position(as_of), snapshot.manifest()
+    parts = list(snapshot.parts(driver.tuning.task_bytes))
+    _check_floor(state, position)
+    dump = _Dump(driver, "full", [position, snapshot.signature()])
+    stamp = state.view().generation + version(job.epoch, position, dump.run)
+
+    counts = dump.do("load", [Load(part, stamp) for part in parts])
+    ranges = [(name, *edges) for name in job.sources for edges in dump.ranges(name)]
+    counts += dump.do("count", [Count(*each, stamp) for each in ranges])
+    repeated = [part for part in parts if counts[f"read:{part.source}"] > counts[f"kept:{part.source}"]]
+    dump.do("compare", [Compare(part, stamp) for part in repeated])
+    _check_counts(job.sources, counts, manifest, allow_deletes)
+
+    _check_floor(state, position)
+    state.view()
+    state.raise_floors(stamp)
+    state.publish(loaded=True)
+    try:
+        counts += dump.build()
+    except StepError as error:
+        raise StepError(f"{_place(driver, snapshot, error)}{error}") from error.__cause__
+    outdated = [name for name in job.sources if counts[f"old:{name}"]]
+    ranges = [(name, *edges) for name in outdated for edges in dump.ranges(name, indexes=True)]
+    dump.do("prune", [Prune(*each, stamp) for each in ranges])
+    dump.finish()
+    swept = sum(counts[f"swept:{name}"] for name in job.sources)
+    return Counter(read=counts["read"], swept=swept, written=counts["written"])
+
+
+def rebuild(driver: Driver) -> Counter[str]:
+    """Build every row again from the mirrors."""
+    if not (stored := driver.state.stored()):
+        raise TidemillError("the store holds nothing of this job: run `tidemill full` first")
+    driver.state.check_mirrors(stored)
+    dump = _Dump(driver, "rebuild", [])
+    counts = dump.build()
+    dump.finish()
+    return counts
+
+
+class _Dump:
+    """One run of passes. It carries on an unfinished one that had the same job and input."""
+
+    def __init__(self, driver: Driver, command: str, input: object) -> None:
+        self._driver = driver
+        self._state = state = driver.state
+        self._mirror = Mirror(state)
+        text = msgspec.json.encode([command, state.job.logic, state.job.epoch, input])
+        signature = hashlib.sha256(text).hexdigest()
+        earlier = unfinished(state)
+        if earlier and earlier.signature == signature:
+            self._note = earlier
+        else:
+            # Streams of any other version of the job stop after their next ticket.
+            state.publish(loaded=False)
+            self._note = Unfinished(command, signature, state.store.ticket(state.table))
+            if earlier:
+                Board(state, "", earlier.run).clear(finished=True)
+        self.run = self._note.run
+        state.note("dump", msgspec.json.encode(self._note))
+
+    def do(self, stage: str, tasks: Sequence[Task]) -> Counter[str]:
+        if self._driver.stop.is_set():
+            raise Stopped("stopped before the end: the same command resumes from here")
+        if not tasks:
+            return Counter()
+        self._leave(msgspec.json.encode(msgspec.structs.replace(self._note, stage=stage)))
+        return self._driver.run(stage, self.run, {task.name: task.encode() for task in tasks})
+
+    def build(self) -> Counter[str]:
+        roots = self._state.job.chains
+        return self.do("build", [Build(root, *edges) for root in roots for edges in self.ranges(root)])
+
+    def ranges(self, source: str, indexes: bool = False) -> list[tuple[bytes, bytes]]:
+        prefixes = [self._mirror.prefixes[source]]
+        if indexes:
+            prefixes += [index.prefix for index in self._mirror.indexes[source].values()]
+        rows = self._driver.tuning.task_rows
+        return [edges for prefix in prefixes for edges in self._mirror.ranges(prefix, rows)]
+
+    def finish(self) -> None:
+        self._leave(b"")
+        Board(self._state, "", self.run).clear(finished=True)
+
+    def _leave(self, note: bytes) -> None:
+        """Update the note of this run, unless another dump has put its own there."""
+        if (current := unfinished(self._state)) and current.run == self.run:
+            self._state.note("dump", note)
+
+
+def _check_floor(state: State, position: Position) -> None:
+    for floor in filter(None, state.floors().values()):
+        epoch, reached = split_version(floor[2:])
+        if (state.job.epoch, position) < (epoch, reached):
+            raise TidemillError(
+                f"this snapshot ({describe_position(position)}) is older than the last one "
+                f"({describe_position(reached)}): take a newer one, or raise `epoch` if the log "
+                "has started again"
+            )
+
+
+def _check_counts(
+    sources: Iterable[str], counts: Counter[str], manifest: dict[str, int], allow_deletes: bool
+) -> None:
+    problems = []
+    for name in sources:
+        read, kept, swept = (counts[f"{what}:{name}"] for what in ("read", "kept", "swept"))
+        if manifest.get(name, read) != read:
+            problems.append(f"{name} has {read:,} rows, but _counts.json says {manifest[name]:,}")
+        elif allow_deletes:
+            continue
+        elif swept > MAX_SWEPT_SHARE * (kept + swept):
+            problem = f"the snapshot would delete {swept:,} of the {kept + swept:,} rows of {name}"
+            problems.append(f"{problem}; if it is not cut short, add --allow-deletes")
+        elif not read and name not in manifest:
+            problems.append(f"the snapshot has no rows of {name}; if so, add --allow-deletes")
+    if problems:
+        raise InputError("\n".join(problems))
+
+
+def _place(driver: Driver, snapshot: Snapshot, error: StepError) -> str:
+    """Find the line of the root that a step failed on. Mirrors do not keep it, so search."""
+    paths = snapshot.files.get(error.source, []) if error.key else []
+    if sum(path.stat().st_size for path in paths) <= MAX_SEARCHED_BYTES:
+        for path in paths:
+            source = driver.state.job.sources[error.source]
+            with read_part(source, Part(source.name, str(path))) as records:
+                if any(source.key.of(raw) == error.key for raw in records):
+                    return f"{path}:{records.line()}: "
+    return ""

@@ -1,0 +1,22 @@
+"""What a site profile may say: all that differs between a laptop and a cluster."""
+
+from pydantic import BaseModel, Field
+
+from tidemill.job.spec import Options
+
+
+class Tuning(Options):
+    threads: int = Field(2, gt=0, description="Threads in one worker.")
+    batch_records: int = Field(10_000, gt=0, description="Most changes that one batch takes.")
+    buffer_records: int = Field(20_000, gt=0, description="Most changes that wait for a thread.")
+    page_rows: int = Field(1000, gt=0, description="Most roots that are built under one ticket.")
+    lease_s: float = Field(600, gt=0, description="Age at which a ticket is given up.")
+    task_bytes: int = Field(16 << 20, gt=0, description="Snapshot bytes that one task loads.")
+    task_rows: int = Field(50_000, gt=0, description="Rows, roughly, that one task builds.")
+
+
+class Conf(BaseModel, extra="allow", frozen=True):
+    """Any further section belongs to the container of that name."""
+
+    store: str | None = Field(None, description="A folder, or hbase://HOST:PORT/PREFIX.")
+    worker: Tuning = Tuning()

@@ -1,0 +1,57 @@
+"""What a job file may say."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
+
+from tidemill.types import parse_type
+
+
+def _name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_-]{0,99}", name):
+        raise ValueError(f"{name!r} is not a name: use letters, digits, _ and -, a letter first")
+    return name
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+Name = Annotated[str, AfterValidator(_name)]
+Names = Annotated[list[str], BeforeValidator(_listed), Field(min_length=1)]
+TypeName = Annotated[str, AfterValidator(lambda spelling: parse_type(spelling).name)]
+Fields = Annotated[dict[str, TypeName], Field(min_length=1)]
+
+
+class Options(BaseModel, extra="forbid", frozen=True):
+    """A mapping in which an unknown name is a mistake."""
+
+
+class SourceSpec(Options):
+    key: Names = Field(description="The field or fields of the primary key.")
+    fields: Fields = Field(description="The fields to mirror, with their types.")
+    table: str | None = Field(None, description="Its name upstream, as TABLE or DATABASE.TABLE.")
+    nulls: list[str] | None = Field(None, description="The texts that mean null in its CSV files.")
+
+
+class TableSpec(Options):
+    row_per: str = Field(description="The source whose chain writes this table.")
+    fields: Fields = Field(description="The columns, with their types.")
+    key: Names | None = Field(None, description="The source's key, and then any further fields.")
+    layout: Literal["columns", "json"] = Field("columns", description="A cell per field, or one.")
+
+
+class StepSpec(BaseModel, extra="allow", frozen=True):
+    use: str = Field(description="An executor's name, or MODULE:NAME.")
+    input: Names = Field(description="The chain's source, or outputs of other steps.")
+    output: Names | None = Field(None, description="Names for the outputs; by default the step's.")
+
+
+class JobSpec(Options):
+    name: Name = Field(description="Names the job's state in the store.")
+    versions: Literal["binlog", "lsn"] = Field("binlog", description="What orders the changes.")
+    epoch: int = Field(0, ge=0, lt=1 << 16, description="Raised when log positions start again.")
+    sources: dict[Name, Any] = Field(min_length=1)
+    tables: dict[Name, Any] = Field(min_length=1)
+    chains: dict[str, dict[Name, Any]] = Field(min_length=1)

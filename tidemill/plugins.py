@@ -1,0 +1,24 @@
+"""Executors, stores and containers, ours included, are found through entry points."""
+
+from functools import cache
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any
+
+from tidemill.errors import TidemillError, unknown
+
+
+@cache
+def installed(kind: str) -> dict[str, EntryPoint]:
+    return {entry.name: entry for entry in entry_points(group=f"tidemill.{kind}s")}
+
+
+def load(kind: str, name: str) -> Any:
+    if name not in installed(kind):
+        raise TidemillError(unknown(kind, name, installed(kind)))
+    entry = installed(kind)[name]
+    try:
+        return entry.load()
+    except ModuleNotFoundError as error:
+        ours = entry.module.startswith("tidemill.")
+        remedy = f"run pip install '.[{name}]' in Tidemill's folder" if ours else "install it"
+        raise TidemillError(f"the {name} {kind} needs {error.name}: {remedy}") from error

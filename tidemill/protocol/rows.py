@@ -1,0 +1,79 @@
+"""An output row as text that any HBase client can read. docs/stores.md gives the encoding."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from tidemill.errors import InputError, StoreError, unknown
+from tidemill.job.model import Table
+from tidemill.schema import MAX_KEY_BYTES, Record, convert
+from tidemill.stores import Cells, Store
+from tidemill.types import TYPES, to_json
+
+JSON_CELL = b"json"
+JSON = TYPES["json"]
+
+
+class Rows:
+    def __init__(self, table: Table) -> None:
+        self.table = table
+        self._columns = [(name, name.encode(), kind) for name, kind in table.types.items()]
+
+    def key(self, packed: bytes) -> bytes:
+        """Spell a packed key as text."""
+        types, values = self.table.key.types, self.table.key.decode(packed)
+        if len(types) == 1:
+            text = types[0].to_text(values[0])
+        else:
+            parts = (kind.to_text(value) for kind, value in zip(types, values, strict=True))
+            text = b"|".join(part.replace(b"\\", b"\\\\").replace(b"|", b"\\|") for part in parts)
+        if not 0 < len(text) <= MAX_KEY_BYTES:
+            raise InputError(f"a row key takes 1 to {MAX_KEY_BYTES} bytes, not {len(text)}")
+        return text
+
+    def cells(self, record: Mapping[str, Any]) -> Cells:
+        if not record.keys() <= self.table.types.keys():
+            extra = next(name for name in record if name not in self.table.types)
+            raise InputError(unknown(f"field in {self.table.name}", extra, self.table.types))
+        values = {}
+        cells = {}
+        for name, column, kind in self._columns:
+            value = record.get(name)
+            # Unlike input, a step's text in a json field is a JSON string.
+            if type(value) is not kind.plain and kind is not JSON:
+                value = convert(name, kind, value)
+            values[name] = value
+            if value is not None:
+                cells[column] = kind.to_text(value)
+        return {JSON_CELL: to_json(values)} if self.table.layout == "json" else cells
+
+    def record(self, cells: Cells) -> Record:
+        try:
+            if self.table.layout == "json":
+                raw = msgspec.json.decode(cells[JSON_CELL])
+                return {
+                    name: raw.get(name) if kind is JSON else convert(name, kind, raw.get(name))
+                    for name, _, kind in self._columns
+                }
+            return {
+                name: kind.from_text(cells[column]) if column in cells else None
+                for name, column, kind in self._columns
+            }
+        except (InputError, KeyError, ValueError):
+            message = f"a row of {self.table.name} does not fit the job's fields"
+            raise StoreError(f"{message}: run `tidemill rebuild`") from None
+
+    def line(self, record: Record) -> bytes:
+        """Spell a record as `export` prints it."""
+        return msgspec.json.encode(record) + b"\n"
+
+    def get(self, store: Store, key: Sequence[Any]) -> Record | None:
+        if (packed := self.table.key.encode(key)) is None:
+            return None
+        cells = store.get(self.table.name, [row := self.key(packed)]).get(row)
+        return self.record(cells) if cells else None
+
+    def export(self, store: Store) -> Iterator[Record]:
+        for page in store.pages(self.table.name):
+            yield from map(self.record, page.values())

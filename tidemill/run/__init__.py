@@ -1,0 +1,1 @@
+"""Handing work to a container, and watching it through the store."""

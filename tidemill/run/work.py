@@ -1,0 +1,100 @@
+"""A description of work that can be sent to another process, and what it opens into there."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import Any, Self
+
+import msgspec
+
+from tidemill.dump.tasks import decode_task
+from tidemill.errors import StoreError
+from tidemill.job import load_job
+from tidemill.job.conf import Tuning
+from tidemill.protocol.writer import Writer
+from tidemill.run.board import Board, Stopped
+from tidemill.stores import open_store
+from tidemill.stream.feed import Batch, Feed, Input
+from tidemill.stream.files import FileFeed
+
+
+class Work(msgspec.Struct, frozen=True):
+    job: str
+    store: str
+    tuning: dict[str, Any]
+    attempt: str
+    run: int = 0
+
+    def encode(self) -> str:
+        return msgspec.json.encode(self).decode()
+
+    @classmethod
+    def decode(cls, text: str) -> Self:
+        return msgspec.json.decode(text, type=cls)
+
+
+class Session:
+    """The job, the store and the executors, opened for one thread of a container."""
+
+    def __init__(self, work: Work) -> None:
+        self.job = load_job(work.job)
+        self.tuning = Tuning(**work.tuning)
+        self._stack = ExitStack()
+        self.store = self._stack.enter_context(open_store(work.store))
+        self.writer = self._stack.enter_context(closing(Writer(self.job, self.store, self.tuning)))
+        self._board = Board(self.writer.state, work.attempt, work.run)
+
+    def perform(self, text: str) -> Counter[str]:
+        """Do one task of a dump. It may be done twice, even at once, with no harm."""
+        task = decode_task(text)
+        self.writer.counts = counts = Counter[str]()
+        with self._reporting(task.name, lambda: counts), suppress(Stopped):
+            self._board.beat(task.name, counts)
+            for _ in task.run(self.writer, self.tuning):
+                self._board.beat(task.name, counts)
+            self._board.finish(task.name, counts)
+        return counts
+
+    @contextmanager
+    def read(
+        self, input: Input, counts: Callable[[], Counter[str]] | None = None
+    ) -> Iterator[Iterator[Batch]]:
+        """Open a stream's batches, which end when it is stopped. Idle, they are empty.
+
+        The caller writes and commits them inside the block. `counts` gives its figures, if it
+        writes with something other than this session's writer.
+        """
+
+        def batches(feed: Feed) -> Iterator[Batch]:
+            with suppress(Stopped):
+                while batch := feed.poll(self.tuning.batch_records):
+                    yield batch
+                    self._board.beat(name, figures())
+
+        def figures() -> Counter[str]:
+            return skipped + (counts() if counts else self.writer.counts)
+
+        name, skipped = f"reader {input.share}", Counter[str]()
+        with self._reporting(name, figures), closing(FileFeed(input, self.writer.state)) as feed:
+            skipped = feed.counts
+            yield batches(feed)
+            self._board.report(name, figures())
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    @contextmanager
+    def _reporting(self, name: str, counts: Callable[[], Counter[str]]) -> Iterator[None]:
+        """Engines bury a task's error in their logs, so the driver gets it from the board."""
+        try:
+            yield
+        except Exception as error:
+            if not isinstance(error, StoreError):
+                self._board.report(name, counts(), error)
+            raise

@@ -1,0 +1,88 @@
+"""Records and keys under declared fields: one decoder for snapshots, changes and tests."""
+
+import reprlib
+from collections.abc import Mapping, Sequence
+from decimal import Decimal
+from typing import Any, TypedDict
+
+import msgspec
+
+from tidemill.errors import InputError
+from tidemill.types import EXACT, Type, parse_type
+
+Record = dict[str, Any]
+MAX_KEY_BYTES = 500
+
+pack = msgspec.msgpack.Encoder().encode
+
+
+def convert(field: str, kind: Type, value: Any) -> Any:
+    try:
+        return None if value is None else kind.convert(value)
+    except (ValueError, OverflowError) as error:
+        why = f": {error}" if str(error) else ""
+        message = f"field {field!r}: {reprlib.repr(value)} is not a valid {kind.name}{why}"
+        raise InputError(message) from None
+
+
+class Key:
+    """Some fields of a record, as bytes that are equal whenever the values are."""
+
+    def __init__(self, fields: Sequence[str], types: Mapping[str, Type]) -> None:
+        self.fields = tuple(fields)
+        self.types = tuple(types[field] for field in fields)
+        self.classes = tuple(kind.python for kind in self.types)
+        self._plain = tuple(kind.plain if kind.python is not float else None for kind in self.types)
+        self.decode = msgspec.msgpack.Decoder(tuple[self.classes]).decode  # type: ignore[name-defined]
+
+    def encode(self, values: Sequence[Any]) -> bytes | None:
+        """Return None if any value is null."""
+        if tuple(map(type, values)) != self._plain:
+            values = [_canonical(convert(*part)) for part in self._parts(values)]
+            if None in values:
+                return None
+        try:
+            return pack(values)
+        except (OverflowError, UnicodeError) as error:
+            raise InputError(f"key {reprlib.repr(values)} cannot be stored: {error}") from None
+
+    def of(self, record: Mapping[str, Any]) -> bytes:
+        key = self.encode([record.get(field) for field in self.fields])
+        if key is None:
+            raise InputError(f"the key ({', '.join(self.fields)}) is null or missing")
+        if len(key) > MAX_KEY_BYTES:
+            raise InputError(f"the key takes {len(key)} bytes, and the limit is {MAX_KEY_BYTES}")
+        return key
+
+    def describe(self, key: bytes) -> str:
+        parts = zip(self.fields, self.decode(key), strict=True)
+        return ", ".join(f"{f}={v!r}" if isinstance(v, str) else f"{f}={v}" for f, v in parts)
+
+    def _parts(self, values: Sequence[Any]) -> list[tuple[str, Type, Any]]:
+        if len(values) != len(self.fields):
+            raise InputError(f"the key is ({', '.join(self.fields)}), but got {list(values)}")
+        return list(zip(self.fields, self.types, values, strict=True))
+
+
+def _canonical(value: Any) -> Any:
+    if isinstance(value, Decimal):
+        return value.normalize(EXACT)
+    return value + 0.0 if isinstance(value, float) else value  # -0.0 is 0.0
+
+
+class Schema:
+    def __init__(self, fields: Mapping[str, str], key: Sequence[str]) -> None:
+        self.types = {name: parse_type(spelling) for name, spelling in fields.items()}
+        self.key = Key(key, self.types)
+        self._columns = [(name, kind.plain, kind) for name, kind in self.types.items()]
+        stored = {name: kind.python | None for name, kind in self.types.items()}
+        typed: Any = TypedDict("Stored", stored)  # type: ignore[misc]
+        self.unpack = msgspec.msgpack.Decoder(typed).decode
+
+    def read(self, raw: Mapping[str, Any]) -> Record:
+        """Return the declared fields as their types. A field that `raw` lacks is null."""
+        record = {}
+        for name, plain, kind in self._columns:
+            value = raw.get(name)
+            record[name] = value if type(value) is plain else convert(name, kind, value)
+        return record

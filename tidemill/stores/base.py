@@ -1,0 +1,78 @@
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Mapping
+from typing import Self
+
+Cells = dict[bytes, bytes]
+
+
+class Store(ABC):
+    """Sorted tables of rows of cells: what HBase offers, and no more.
+
+    Every call is safe to repeat and to make from several threads and processes. A call returns
+    once others can see its effect; a row is atomic, a batch is not. A table appears when it is
+    first written, and is written in one way only: by `put` and `delete`, by `replace`, or by `add`.
+    """
+
+    location: str
+    """What `open_store` takes to reach the same data from another process."""
+
+    @abstractmethod
+    def get(self, table: str, keys: Collection[bytes]) -> dict[bytes, Cells]:
+        """Return those of the rows that exist."""
+
+    @abstractmethod
+    def scan(self, table: str, start: bytes, stop: bytes | None, limit: int) -> dict[bytes, Cells]:
+        """Return the first `limit` rows with start <= key < stop, in order."""
+
+    @abstractmethod
+    def put(self, table: str, rows: Mapping[bytes, Cells]) -> None:
+        """Write these cells, and leave the others in their rows."""
+
+    @abstractmethod
+    def delete(self, table: str, rows: Mapping[bytes, Collection[bytes]]) -> None:
+        """Remove the named cells. Writing one again in the same millisecond may have no effect."""
+
+    @abstractmethod
+    def replace(self, table: str, rows: Mapping[bytes, Cells], ticket: int) -> None:
+        """Set whole rows, unless a higher ticket has set them. No cells means no row.
+
+        A reader may briefly see the new cells beside old ones that are about to go.
+        """
+
+    @abstractmethod
+    def ticket(self, table: str) -> int:
+        """Return an even number, near the time in milliseconds, above all earlier ones.
+
+        The counter may take the row `ticket` of the table.
+        """
+
+    @abstractmethod
+    def add(self, table: str, sets: Mapping[bytes, Collection[bytes]]) -> None:
+        """Add members, none of them empty, to sets of any size."""
+
+    @abstractmethod
+    def members(self, table: str, keys: Collection[bytes]) -> Iterator[tuple[bytes, bytes]]:
+        """Yield (key, member) for each member of these sets, in bounded memory."""
+
+    def probe(self) -> None:  # noqa: B027
+        """Raise StoreError at once if the store is out of reach, where other calls would wait."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release connections and files."""
+
+    def pages(
+        self, table: str, start: bytes = b"", stop: bytes | None = None, size: int = 1000
+    ) -> Iterator[dict[bytes, Cells]]:
+        """Scan a range. Nothing is held between pages, so the caller may take its time."""
+        while page := self.scan(table, start, stop, size):
+            start = max(page) + b"\0"
+            last = len(page) < size
+            yield page
+            if last:
+                return
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()

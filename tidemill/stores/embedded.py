@@ -1,0 +1,177 @@
+"""The default store: an LMDB folder, which any number of processes on one machine can share."""
+
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Any, TypeVar
+
+import lmdb
+import msgspec
+
+from tidemill.errors import StoreError
+from tidemill.stores.base import Cells, Store
+
+T = TypeVar("T")
+MEMBERS_PER_READ = 10_000
+
+# A row is stored as (ticket, cells). One that `replace` removed stays, to turn older tickets away.
+_pack = msgspec.msgpack.Encoder().encode
+_unpack = msgspec.msgpack.Decoder(tuple[int, Cells]).decode
+
+
+class _Database:
+    """One folder. LMDB lets a process open it only once, so stores share this."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.users = 0
+        self._env: Any = None
+        self._tables: dict[str, Any] = {}
+        # The map can grow only while this process has no transaction open.
+        self._lock = threading.Lock()
+
+    def run(self, table: str, action: Callable[[Any], T], *, write: bool, sets: bool) -> T | None:
+        """Run an action on a cursor, in one transaction. Reading a missing table gives None."""
+        with self._lock:
+            try:
+                if not (write or self._env or (self.folder / "data.mdb").exists()):
+                    return None
+                return self._transact(table, action, write, sets)
+            except lmdb.NotFoundError:
+                return None
+            except (lmdb.Error, OSError) as error:
+                raise StoreError(f"cannot use the store in {self.folder}: {error}") from error
+
+    def _transact(self, table: str, action: Callable[[Any], T], write: bool, sets: bool) -> T:
+        env = self._env or self._open()
+        while True:
+            try:
+                if table not in self._tables:
+                    self._tables[table] = env.open_db(table.encode(), dupsort=sets, create=write)
+                with env.begin(self._tables[table], write=write) as txn, txn.cursor() as cursor:
+                    return action(cursor)
+            except lmdb.MapFullError:
+                env.set_mapsize(2 * env.info()["map_size"])
+            except lmdb.MapResizedError:
+                env.set_mapsize(0)  # adopt the size that another process chose
+
+    def _open(self) -> Any:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self._env = lmdb.open(str(self.folder), map_size=64 << 20, max_dbs=512, max_readers=1024)
+        self._env.reader_check()  # a killed reader would pin old pages for ever
+        return self._env
+
+    def close(self) -> None:
+        with self._lock:
+            if self._env:
+                self._env.close()
+            self._env, self._tables = None, {}
+
+
+_databases: dict[Path, _Database] = {}
+_databases_lock = threading.Lock()
+
+
+class EmbeddedStore(Store):
+    def __init__(self, location: str) -> None:
+        folder = Path(location).expanduser().resolve()
+        self.location = str(folder)
+        with _databases_lock:
+            self._database = _databases.setdefault(folder, _Database(folder))
+            self._database.users += 1
+
+    def get(self, table: str, keys: Collection[bytes]) -> dict[bytes, Cells]:
+        found = self._read(table, lambda cursor: cursor.getmulti(sorted(keys))) or ()
+        return {key: cells for key, value in found if (cells := _unpack(value)[1])}
+
+    def scan(self, table: str, start: bytes, stop: bytes | None, limit: int) -> dict[bytes, Cells]:
+        def read(cursor: Any) -> dict[bytes, Cells]:
+            rows: dict[bytes, Cells] = {}
+            for key, value in cursor if cursor.set_range(start) else ():
+                if len(rows) == limit or (stop and key >= stop):
+                    break
+                if cells := _unpack(value)[1]:
+                    rows[key] = cells
+            return rows
+
+        return self._read(table, read) or {}
+
+    def put(self, table: str, rows: Mapping[bytes, Cells]) -> None:
+        def write(cursor: Any) -> None:
+            keys = sorted(rows)
+            merged = {key: _unpack(old)[1] | rows[key] for key, old in cursor.getmulti(keys)}
+            cursor.putmulti([(key, _pack((0, merged.get(key) or rows[key]))) for key in keys])
+
+        self._write(table, write, rows)
+
+    def delete(self, table: str, rows: Mapping[bytes, Collection[bytes]]) -> None:
+        def write(cursor: Any) -> None:
+            for key in sorted(rows):
+                if cursor.set_key(key):
+                    cells = _unpack(cursor.value())[1]
+                    for name in rows[key]:
+                        cells.pop(name, None)
+                    if cells:
+                        cursor.put(key, _pack((0, cells)))
+                    else:
+                        cursor.delete()
+
+        self._write(table, write, rows)
+
+    def replace(self, table: str, rows: Mapping[bytes, Cells], ticket: int) -> None:
+        def write(cursor: Any) -> None:
+            keys = sorted(rows)
+            newer = {key for key, old in cursor.getmulti(keys) if _unpack(old)[0] > ticket}
+            cursor.putmulti([(key, _pack((ticket, rows[key]))) for key in keys if key not in newer])
+
+        self._write(table, write, rows)
+
+    def ticket(self, table: str) -> int:
+        def advance(cursor: Any) -> int:
+            last = _unpack(cursor.value())[0] if cursor.set_key(b"ticket") else 0
+            ticket = max(last + 2, int(time.time() * 500) * 2)
+            cursor.put(b"ticket", _pack((ticket, {})))
+            return ticket
+
+        ticket = self._database.run(table, advance, write=True, sets=False)
+        assert ticket
+        return ticket
+
+    def add(self, table: str, sets: Mapping[bytes, Collection[bytes]]) -> None:
+        pairs = [(key, member) for key in sorted(sets) for member in sets[key]]
+        # Without dupdata a known member is left alone, so its page is not written again.
+        self._write(table, lambda cursor: cursor.putmulti(pairs, dupdata=False), pairs, sets=True)
+
+    def members(self, table: str, keys: Collection[bytes]) -> Iterator[tuple[bytes, bytes]]:
+        for key in keys:
+            after = b""
+            while page := self._members_after(table, key, after):
+                yield from ((key, member) for member in page)
+                if len(page) < MEMBERS_PER_READ - 1:
+                    break
+                after = page[-1]
+
+    def _members_after(self, table: str, key: bytes, after: bytes) -> list[bytes] | None:
+        def read(cursor: Any) -> list[bytes]:
+            found = cursor.set_range_dup(key, after) if after else cursor.set_key(key)
+            page = islice(cursor.iternext_dup(), MEMBERS_PER_READ) if found else ()
+            return [member for member in page if member != after]
+
+        return self._read(table, read, sets=True)
+
+    def close(self) -> None:
+        with _databases_lock:
+            self._database.users -= 1
+            if self._database.users <= 0:
+                self._database.close()
+
+    def _read(self, table: str, action: Callable[[Any], T], sets: bool = False) -> T | None:
+        return self._database.run(table, action, write=False, sets=sets)
+
+    def _write(
+        self, table: str, action: Callable[[Any], object], work: Collection[Any], sets: bool = False
+    ) -> None:
+        if work:
+            self._database.run(table, action, write=True, sets=sets)

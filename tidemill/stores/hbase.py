@@ -1,0 +1,192 @@
+"""HBase, through happybase and the Thrift1 gateway."""
+
+import time
+import zlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import happybase
+from Hbase_thrift import AlreadyExists, BatchMutation, Mutation, TScan  # made by happybase
+
+from tidemill.errors import StoreError
+from tidemill.stores.base import Cells, Store
+from tidemill.stores.gateway import Gateway
+
+FAMILY = b"d"
+COLUMN = b"d:"
+FAMILY_OPTIONS = {"max_versions": 1, "bloom_filter_type": "ROW", "block_cache_enabled": True}
+ROWS_PER_CALL = 2000
+BYTES_PER_CALL = 1 << 20  # a framed gateway refuses 2 MB
+MEMBERS_PER_CALL = 10_000
+MAX_TICKET_LAG_MS = 1000
+# A get returns a row whole, however wide. So one member in this many also marks its set with the
+# empty qualifier: a large set is all but sure to be marked, and marked sets are read in pages.
+MEMBERS_PER_MARK = 1024
+
+
+class HBaseStore(Store):
+    def __init__(self, location: str) -> None:
+        self.location = location
+        self._gateway = Gateway(location)
+        self._created: set[str] = set()
+
+    def get(self, table: str, keys: Collection[bytes]) -> dict[bytes, Cells]:
+        return self._get(table, list(keys), None)
+
+    def scan(self, table: str, start: bytes, stop: bytes | None, limit: int) -> dict[bytes, Cells]:
+        if stop and start >= stop:
+            return {}
+        return self._scan(table, TScan(startRow=start, stopRow=stop, caching=limit), limit)
+
+    def put(self, table: str, rows: Mapping[bytes, Cells]) -> None:
+        self._put(table, rows, None)
+
+    def delete(self, table: str, rows: Mapping[bytes, Collection[bytes]]) -> None:
+        deletes = (
+            (key, [Mutation(True, COLUMN + name) for name in names], 64 * len(names))
+            for key, names in rows.items()
+        )
+        self._mutate(table, deletes, None)
+
+    def replace(self, table: str, rows: Mapping[bytes, Cells], ticket: int) -> None:
+        # Put first, so that a live row never vanishes. A delete at the ticket would hide the put.
+        self._put(table, rows, ticket)
+        everything = [Mutation(True, FAMILY)]
+        self._mutate(table, ((key, everything, 0) for key in rows), ticket - 1)
+
+    def ticket(self, table: str) -> int:
+        def take(connection: happybase.Connection) -> int:
+            cell = connection.table(table).name, b"ticket", COLUMN + b"n"
+            while True:
+                ticket: int = connection.client.atomicIncrement(*cell, 2)
+                now = int(time.time() * 500) * 2
+                if ticket >= now - MAX_TICKET_LAG_MS:
+                    return ticket
+                # Workers that each added the gap would run far ahead, so only one may set it.
+                catch_up = Mutation(False, cell[2], now.to_bytes(8))
+                connection.client.checkAndPut(*cell, ticket.to_bytes(8), catch_up, {})
+
+        self._create(table)
+        return self._gateway.call(take)
+
+    def add(self, table: str, sets: Mapping[bytes, Collection[bytes]]) -> None:
+        rows = {key: dict.fromkeys(members, b"") for key, members in sets.items()}
+        for cells in rows.values():
+            if any(zlib.crc32(member) % MEMBERS_PER_MARK == 0 for member in cells):
+                cells[b""] = b""
+        self.put(table, rows)
+
+    def members(self, table: str, keys: Collection[bytes]) -> Iterator[tuple[bytes, bytes]]:
+        marked = self._get(table, list(keys), [COLUMN])
+        small = [key for key in keys if key not in marked]
+        for at in range(0, len(small), 500):
+            for key, cells in self.get(table, small[at : at + 500]).items():
+                yield from ((key, member) for member in cells if member)
+        for key in marked:
+            yield from ((key, member) for member in self._wide_row(table, key))
+
+    def probe(self) -> None:
+        self._gateway.call(lambda connection: connection.tables(), retry=False)
+
+    def close(self) -> None:
+        self._gateway.close()
+
+    def _wide_row(self, table: str, key: bytes) -> Iterator[bytes]:
+        after = b"\0"
+        while True:
+            rest = b"ColumnRangeFilter('%s', true, '', false)" % after.replace(b"'", b"''")
+            scan = TScan(key, key + b"\0", caching=1, filterString=rest, batchSize=MEMBERS_PER_CALL)
+            if not (cells := self._scan(table, scan, 1).get(key)):
+                return
+            yield from cells
+            after = max(cells) + b"\0"
+
+    def _get(self, table: str, keys: list[bytes], columns: Any) -> dict[bytes, Cells]:
+        def get(chunk: list[bytes], client: Any, name: bytes) -> Any:
+            return client.getRowsWithColumns(name, chunk, columns, {})
+
+        rows: dict[bytes, Cells] = {}
+        for at in range(0, len(keys), ROWS_PER_CALL):
+            rows |= self._read(table, partial(get, keys[at : at + ROWS_PER_CALL]))
+        return rows
+
+    def _scan(self, table: str, scan: Any, limit: int) -> dict[bytes, Cells]:
+        # A scanner lives for one page, so it cannot expire, and a retry resumes the scan.
+        def page(client: Any, name: bytes) -> Any:
+            scanner = client.scannerOpenWithScan(name, scan, {})
+            results = client.scannerGetList(scanner, limit)
+            client.scannerClose(scanner)
+            return results
+
+        return self._read(table, page)
+
+    def _read(self, table: str, read: Callable[[Any, bytes], Any]) -> dict[bytes, Cells]:
+        try:
+            results = self._gateway.call(lambda c: read(c.client, c.table(table).name))
+        except StoreError as error:
+            if "TableNotFoundException" in repr(error.__cause__) and table not in self._created:
+                return {}
+            raise
+        return {
+            result.row: {
+                column[2:]: cell.value
+                for column, cell in result.columns.items()
+                if column.startswith(COLUMN)
+            }
+            for result in results
+        }
+
+    def _put(self, table: str, rows: Mapping[bytes, Cells], timestamp: int | None) -> None:
+        puts = (
+            (
+                key,
+                [Mutation(False, COLUMN + name, value) for name, value in cells.items()],
+                sum(map(len, cells.values())) + 64 * len(cells),
+            )
+            for key, cells in rows.items()
+        )
+        self._mutate(table, puts, timestamp)
+
+    def _mutate(
+        self, table: str, rows: Iterable[tuple[bytes, list[Any], int]], timestamp: int | None
+    ) -> None:
+        """Send each (key, mutations, rough size), in calls of bounded size."""
+
+        def send(connection: happybase.Connection) -> None:
+            name = connection.table(table).name
+            if timestamp is None:
+                connection.client.mutateRows(name, batch, {})
+            else:
+                connection.client.mutateRowsTs(name, batch, timestamp, {})
+
+        batch: list[Any] = []
+        waiting = 0
+        for key, mutations, size in rows:
+            if mutations:
+                self._create(table)
+                if batch and (waiting + size > BYTES_PER_CALL or len(batch) == ROWS_PER_CALL):
+                    self._gateway.call(send)
+                    batch, waiting = [], 0
+                batch.append(BatchMutation(key, mutations))
+                waiting += len(key) + size
+        if batch:
+            self._gateway.call(send)
+
+    def _create(self, table: str) -> None:
+        def create(connection: happybase.Connection) -> None:
+            if table.encode() not in connection.tables():
+                with suppress(AlreadyExists):
+                    connection.create_table(table, {FAMILY.decode(): FAMILY_OPTIONS})
+            # Another worker may be halfway through creating it.
+            try:
+                connection.table(table).row(b"ticket")
+            except Exception as error:
+                if "TableNotFoundException" in repr(error):
+                    raise TimeoutError(f"table {table} is still being created") from None
+                raise
+
+        if table not in self._created:
+            self._gateway.call(create)
+            self._created.add(table)

@@ -1,0 +1,59 @@
+"""A store in dictionaries, for tests."""
+
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+
+from tidemill.stores.base import Cells, Store
+
+
+class MemoryStore(Store):
+    location = "memory"
+
+    def __init__(self) -> None:
+        self._tables: dict[str, dict[bytes, Cells]] = defaultdict(dict)
+        self._tickets: dict[tuple[str, bytes], int] = {}
+        self._last_ticket = 0
+        self._lock = threading.Lock()
+
+    def get(self, table: str, keys: Collection[bytes]) -> dict[bytes, Cells]:
+        with self._lock:
+            rows = self._tables[table]
+            return {key: dict(rows[key]) for key in keys if rows.get(key)}
+
+    def scan(self, table: str, start: bytes, stop: bytes | None, limit: int) -> dict[bytes, Cells]:
+        with self._lock:
+            rows = self._tables[table]
+            keys = [key for key in rows if rows[key] and start <= key and (not stop or key < stop)]
+            return {key: dict(rows[key]) for key in sorted(keys)[:limit]}
+
+    def put(self, table: str, rows: Mapping[bytes, Cells]) -> None:
+        with self._lock:
+            for key, cells in rows.items():
+                self._tables[table].setdefault(key, {}).update(cells)
+
+    def delete(self, table: str, rows: Mapping[bytes, Collection[bytes]]) -> None:
+        with self._lock:
+            for key, names in rows.items():
+                for name in names:
+                    self._tables[table].get(key, {}).pop(name, None)
+
+    def replace(self, table: str, rows: Mapping[bytes, Cells], ticket: int) -> None:
+        with self._lock:
+            for key, cells in rows.items():
+                if ticket >= self._tickets.get((table, key), 0):
+                    self._tickets[table, key] = ticket
+                    self._tables[table][key] = dict(cells)
+
+    def ticket(self, table: str) -> int:
+        with self._lock:
+            self._last_ticket = max(self._last_ticket + 2, int(time.time() * 500) * 2)
+            return self._last_ticket
+
+    def add(self, table: str, sets: Mapping[bytes, Collection[bytes]]) -> None:
+        MemoryStore.put(self, table, {key: dict.fromkeys(new, b"") for key, new in sets.items()})
+
+    def members(self, table: str, keys: Collection[bytes]) -> Iterator[tuple[bytes, bytes]]:
+        for key, cells in MemoryStore.get(self, table, keys).items():
+            yield from ((key, member) for member in sorted(cells))

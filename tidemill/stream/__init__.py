@@ -1,0 +1,1 @@
+"""Keeping tables current from a feed of changes."""

@@ -1,0 +1,142 @@
+"""Follow a file of changes, or every file in a folder, as they grow."""
+
+import hashlib
+import logging
+import os
+import time
+import zlib
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import IO
+
+import msgspec
+
+from tidemill.errors import InputError
+from tidemill.formats.jsonl import read_json
+from tidemill.protocol.state import State
+from tidemill.stream.feed import Batch, Feed, Input
+
+IDLE_S = 0.02
+CHECKED_BYTES = 1024
+
+log = logging.getLogger("tidemill")
+
+
+class Mark(msgspec.Struct, frozen=True):
+    offset: int = 0
+    lines: int = 0
+    check: int = 0
+    """A checksum of the bytes just before the offset. If they differ, this is another file."""
+
+
+class Tail:
+    def __init__(self, path: Path, mark: Mark) -> None:
+        self.path = path
+        self.mark = mark
+        self.unfinished = False
+        self._file: IO[bytes] | None = None
+        self._drained: tuple[int, int, int] | None = None
+
+    def read(self, limit: int) -> list[tuple[bytes, str]]:
+        """Return the next whole lines, each with its place."""
+        # An open file is read to its end first, even if another has taken its name.
+        if self._file and (lines := self._lines(self._file, limit)):
+            return lines
+        try:
+            status = self.path.stat()
+            if (status.st_ino, status.st_size, status.st_mtime_ns) == self._drained:
+                return []
+            self.close()
+            self._file = self.path.open("rb")
+        except FileNotFoundError:
+            return []
+        lines = self._lines(self._file, limit)
+        self._drained = None if lines else (status.st_ino, status.st_size, status.st_mtime_ns)
+        return lines
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+        self._file = None
+
+    def _lines(self, file: IO[bytes], limit: int) -> list[tuple[bytes, str]]:
+        if _check(file, self.mark.offset) != self.mark.check:
+            self.mark = Mark()  # repeats are harmless, so start again
+        file.seek(0, os.SEEK_END)  # drops what was buffered
+        file.seek(self.mark.offset)
+        lines = list(islice(file, limit))
+        # A writer may end a line between two reads, so stop at the first that has no end.
+        cut = next((n for n, line in enumerate(lines) if not line.endswith(b"\n")), None)
+        self.unfinished = cut is not None and not _is_whole(lines[cut])
+        if cut is not None:
+            del lines[cut + (not self.unfinished) :]
+        first, offset = self.mark.lines + 1, self.mark.offset + sum(map(len, lines))
+        ended = sum(line.endswith(b"\n") for line in lines)
+        self.mark = Mark(offset, self.mark.lines + ended, _check(file, offset))
+        return [(line, f"{self.path}:{number}") for number, line in enumerate(lines, first)]
+
+
+def _check(file: IO[bytes], offset: int) -> int:
+    size = min(offset, CHECKED_BYTES)
+    return zlib.crc32(os.pread(file.fileno(), size, offset - size))
+
+
+def _is_whole(line: bytes) -> bool:
+    try:
+        return isinstance(read_json(line), dict)
+    except InputError:
+        return False
+
+
+class FileFeed(Feed):
+    def __init__(self, input: Input, state: State) -> None:
+        super().__init__(input, state)
+        self._path = Path(input.location)
+        if not self._path.exists():
+            raise InputError(f"{self._path}: no such file or folder")
+        self._state = state
+        self._reader = state.reader_id()
+        self._tails: dict[Path, Tail] = {}
+
+    def _poll(self, limit: int) -> Batch | None:
+        try:
+            for tail in self._list():
+                if lines := tail.read(limit):
+                    messages = [each for each in lines if each[0].strip(b" \t\r\n\xef\xbb\xbf")]
+                    return self._decode(messages, partial(self._commit, tail.path, tail.mark))
+                if tail.path != self._path:
+                    tail.close()  # a folder may hold more files than a process may keep open
+        except OSError as error:
+            raise InputError(str(error)) from None
+        if not self.input.until_idle:
+            time.sleep(IDLE_S)
+            return Batch([])
+        for tail in self._tails.values():
+            if tail.unfinished:
+                log.warning("%s:%d is unfinished, and waits for the next run", tail.path, tail.mark.lines + 1)
+        return None
+
+    def close(self) -> None:
+        for tail in self._tails.values():
+            tail.close()
+
+    def _list(self) -> list[Tail]:
+        paths = [self._path]
+        if self._path.is_dir():
+            paths = sorted(p for p in self._path.iterdir() if p.name[0] not in "._" and p.is_file())
+        share, shares = self.input.share, self.input.shares
+        paths = [path for path in paths if zlib.crc32(os.fsencode(path.name)) % shares == share]
+        if new := {self._row(path): path for path in paths if path not in self._tails}:
+            stored = self._state.store.get(self._state.table, new)
+            for row, path in new.items():
+                mark = msgspec.json.decode(stored[row][b"mark"], type=Mark) if row in stored else Mark()
+                self._tails[path] = Tail(path, mark)
+        return [self._tails[path] for path in paths]
+
+    def _row(self, path: Path) -> bytes:
+        return f"position/{self._reader}/{hashlib.sha256(bytes(path)).hexdigest()[:32]}".encode()
+
+    def _commit(self, path: Path, mark: Mark) -> None:
+        cells = {b"path": bytes(path), b"mark": msgspec.json.encode(mark)}
+        self._state.store.put(self._state.table, {self._row(path): cells})

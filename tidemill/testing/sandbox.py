@@ -1,0 +1,83 @@
+import inspect
+from collections.abc import Iterable, Mapping
+from itertools import count
+from pathlib import Path
+from typing import Any, Self
+
+from tidemill import plugins
+from tidemill.errors import InputError, unknown
+from tidemill.job import load_job
+from tidemill.job.code import as_executor
+from tidemill.job.conf import Tuning
+from tidemill.protocol.change import Change, delete, upsert, version
+from tidemill.protocol.rows import Rows
+from tidemill.protocol.writer import Writer
+from tidemill.schema import Record
+from tidemill.stores.memory import MemoryStore
+
+
+def run_executor(executor: Any, /, *inputs: Any, **params: Any) -> Any:
+    """Run a class, a function or a built-in's name on one set of inputs, from init to cleanup.
+
+    A generator's results come back as a list.
+    """
+    kind = as_executor(plugins.load("executor", executor) if isinstance(executor, str) else executor)
+    instance = kind()
+    instance.init(dict(kind.Params(**params)) if kind.Params else params)
+    try:
+        if hasattr(instance.execute, "takes_batches"):
+            [result] = instance.execute(*([value] for value in inputs))
+            return result
+        result = instance.execute(*inputs)
+        return list(result) if inspect.isgenerator(result) else result
+    finally:
+        instance.cleanup()
+
+
+class Sandbox:
+    """A job on a store in memory, fed with rows written in the test. Omitted fields are null."""
+
+    def __init__(self, job: str | Path, /, **rows: Iterable[Mapping[str, Any]]) -> None:
+        self._job = load_job(job)
+        self._store = MemoryStore()
+        self._writer = Writer(self._job, self._store, Tuning())
+        self._offsets = count(1)
+        self._writer.apply(self._upsert(name, row) for name in rows for row in rows[name])
+
+    def upsert(self, source: str, *rows: Mapping[str, Any]) -> None:
+        """Insert rows, or replace those with the same keys."""
+        self._writer.apply(self._upsert(source, row) for row in rows)
+
+    def delete(self, source: str, *key: Any) -> None:
+        """Delete the row whose key has these values."""
+        schema = self._job.source(source)
+        record = dict(zip(schema.key.fields, key, strict=True))
+        self._writer.apply([delete(schema, record, self._version())])
+
+    def get(self, table: str, *key: Any) -> Record | None:
+        return Rows(self._job.table(table)).get(self._store, key)
+
+    def rows(self, table: str) -> list[Record]:
+        """Return the whole table, sorted by key."""
+        schema = self._job.table(table)
+        records = Rows(schema).export(self._store)
+        return sorted(records, key=lambda record: [record[field] for field in schema.key.fields])
+
+    def close(self) -> None:
+        """Clean the executors up."""
+        self._writer.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _upsert(self, name: str, row: Mapping[str, Any]) -> Change:
+        source = self._job.source(name)
+        for field in row.keys() - source.types.keys():
+            raise InputError(unknown(f"field in {name}", field, source.types))
+        return upsert(source, row, self._version())
+
+    def _version(self) -> bytes:
+        return version(self._job.epoch, (0, next(self._offsets), 0))
