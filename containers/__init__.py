@@ -1,0 +1,1 @@
+"""Containers: each puts sessions inside one engine."""

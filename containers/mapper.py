@@ -1,0 +1,41 @@
+"""The map-only job that Hadoop runs. Each input line is one task."""
+
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from mrjob.job import MRJob
+from mrjob.protocol import BytesValueProtocol
+
+from tidemill.run.work import Session, Work
+
+
+class Pass(MRJob):  # type: ignore[misc]
+    INPUT_PROTOCOL = BytesValueProtocol
+    OUTPUT_PROTOCOL = BytesValueProtocol
+
+    def configure_args(self) -> None:
+        super().configure_args()
+        self.add_file_arg("--work")
+
+    def mapper_init(self) -> None:
+        # To Hadoop, stdout is data: an executor's `print` belongs in the task's log.
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+        with open(self.options.work, encoding="utf-8") as file:  # noqa: PTH123
+            self.session = Session(Work.decode(file.read()))
+
+    def mapper(self, _: None, line: bytes) -> Iterator[Any]:
+        try:
+            self.session.perform(line.decode())
+        except BaseException:
+            self.session.close()  # mrjob skips mapper_final after an error
+            raise
+        return iter(())
+
+    def mapper_final(self) -> None:
+        self.session.close()
+
+
+if __name__ == "__main__":
+    Pass.run()
