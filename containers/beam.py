@@ -87,7 +87,9 @@ class Follow(beam.DoFn):  # type: ignore[misc]
         self._readers: dict[int, tuple[ExitStack, Session, Iterator[Batch]]] = {}
 
     @beam.DoFn.unbounded_per_element()  # type: ignore[untyped-decorator]
-    def process(self, share: int, tracker: Any = beam.DoFn.RestrictionParam(Batches())) -> Iterator[int]:  # noqa: B008
+    def process(
+        self, share: int, tracker: Any = beam.DoFn.RestrictionParam(Batches())
+    ) -> Iterator[int]:
         stack, session, batches = self._readers.pop(share, None) or self._open(share)
         number, pause = tracker.current_restriction().start, time.monotonic() + BUNDLE_S
         with stack:

@@ -20,7 +20,14 @@ class Hadoop(Container):
             (folder / "work.json").write_text(work.encode(), encoding="utf-8")
             (folder / "tasks").write_text("".join(f"{task}\n" for task in tasks), encoding="utf-8")
             command = [sys.executable, "-m", mapper.__name__, "--no-conf", "--work", "work.json"]
-            command += ["--runner", "local", "--no-bootstrap-mrjob", "--local-tmp-dir", name, "tasks"]
+            command += [
+                "--runner",
+                "local",
+                "--no-bootstrap-mrjob",
+                "--local-tmp-dir",
+                name,
+                "tasks",
+            ]
             # A session of its own keeps Ctrl-C from the tasks, which finish their batch first.
             result = subprocess.run(
                 command, cwd=folder, capture_output=True, text=True, start_new_session=True

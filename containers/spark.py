@@ -23,7 +23,9 @@ class Spark(Container):
 
     def __init__(self, params: dict[str, Any]) -> None:
         super().__init__(params)
-        if not shutil.which("java", path=os.environ.get("JAVA_HOME") and f"{os.environ['JAVA_HOME']}/bin"):
+        if not shutil.which(
+            "java", path=os.environ.get("JAVA_HOME") and f"{os.environ['JAVA_HOME']}/bin"
+        ):
             raise TidemillError("Spark needs Java 17 or later: install it, or set JAVA_HOME")
         self._context: SparkContext | None = None
 

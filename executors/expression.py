@@ -28,7 +28,9 @@ class Expression:
         called = {ast.unparse(node.func) for node in ast.walk(tree) if isinstance(node, ast.Call)}
         self.names = sorted(_free(scope) - (called & FUNCTIONS.keys()))
         """The fields that it reads."""
-        self._function = eval(f"lambda {', '.join(self.names)}: ({body})", {"__builtins__": FUNCTIONS})
+        self._function = eval(
+            f"lambda {', '.join(self.names)}: ({body})", {"__builtins__": FUNCTIONS}
+        )
 
     def __call__(self, record: Mapping[str, Any]) -> Any:
         return self._function(*[record[name] for name in self.names])

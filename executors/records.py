@@ -50,7 +50,9 @@ class Compute(Executor):
     """Add or replace fields of the first input. None stays None."""
 
     class Params(Options):
-        set: dict[str, ExpressionText] = Field(description="An expression for each field, in order.")
+        set: dict[str, ExpressionText] = Field(
+            description="An expression for each field, in order."
+        )
 
     @classmethod
     def wire(cls, step: Wiring) -> Shape:

@@ -175,10 +175,11 @@ def parse_type(spelling: str) -> Type:
     """Read a type's name, or `decimal(SCALE)`, or `timestamp(UNIT)`."""
     if spelling in TYPES:
         return TYPES[spelling]
+    convert: Callable[[Any], Any]
     if match := re.fullmatch(r"decimal\((\d{1,3})\)", spelling):
-        base, convert = TYPES["decimal"], partial[Any](_decimal, scale=int(match[1]))
+        base, convert = TYPES["decimal"], partial(_decimal, scale=int(match[1]))
     elif match := re.fullmatch(r"timestamp\((s|ms|us|ns)\)", spelling):
-        base, convert = TYPES["timestamp"], partial[Any](_timestamp, unit=match[1])
+        base, convert = TYPES["timestamp"], partial(_timestamp, unit=match[1])
     else:
         raise ValueError(unknown("type", spelling, [*TYPES, "decimal(2)", "timestamp(ms)"]))
     return Type(spelling, base.python, convert, base.to_text, base.from_text)

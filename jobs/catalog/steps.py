@@ -2,7 +2,11 @@ from tidemill import Record
 
 
 def build_product(
-    item: Record, seller: Record | None, leaf: Record | None, branch: Record | None, skus: list[Record]
+    item: Record,
+    seller: Record | None,
+    leaf: Record | None,
+    branch: Record | None,
+    skus: list[Record],
 ) -> Record:
     names = [category["name"] for category in (branch, leaf) if category and category["name"]]
     in_stock = [sku for sku in skus if (sku["stock"] or 0) > 0]

@@ -77,5 +77,7 @@ def write_site(path: Path, settings: Mapping[str, object]) -> None:
 
 
 def _coordinates(artifact: str) -> str:
-    parts = zip(("groupId", "artifactId", "version", "classifier"), artifact.split(":"), strict=False)
+    parts = zip(
+        ("groupId", "artifactId", "version", "classifier"), artifact.split(":"), strict=False
+    )
     return "".join(f"<{tag}>{value}</{tag}>" for tag, value in parts)

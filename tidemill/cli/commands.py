@@ -155,7 +155,9 @@ def _drive(
     ):
         counts = action(Driver(State(job, store), container, site.conf.worker, stop, show))
     seconds = time.monotonic() - started
-    print(f"{command} of {job.name}: {terminal.describe(counts)} in {seconds:.1f} s", file=sys.stderr)
+    print(
+        f"{command} of {job.name}: {terminal.describe(counts)} in {seconds:.1f} s", file=sys.stderr
+    )
 
 
 @contextmanager

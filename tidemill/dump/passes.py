@@ -46,7 +46,9 @@ def full(
     counts = dump.do("load", [Load(part, stamp) for part in parts])
     ranges = [(name, *edges) for name in job.sources for edges in dump.ranges(name)]
     counts += dump.do("count", [Count(*each, stamp) for each in ranges])
-    repeated = [part for part in parts if counts[f"read:{part.source}"] > counts[f"kept:{part.source}"]]
+    repeated = [
+        part for part in parts if counts[f"read:{part.source}"] > counts[f"kept:{part.source}"]
+    ]
     dump.do("compare", [Compare(part, stamp) for part in repeated])
     _check_counts(job.sources, counts, manifest, allow_deletes)
 
@@ -108,7 +110,9 @@ class _Dump:
 
     def build(self) -> Counter[str]:
         roots = self._state.job.chains
-        return self.do("build", [Build(root, *edges) for root in roots for edges in self.ranges(root)])
+        return self.do(
+            "build", [Build(root, *edges) for root in roots for edges in self.ranges(root)]
+        )
 
     def ranges(self, source: str, indexes: bool = False) -> list[tuple[bytes, bytes]]:
         prefixes = [self._mirror.prefixes[source]]

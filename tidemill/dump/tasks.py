@@ -54,14 +54,19 @@ class Compare(Task, frozen=True):
 
     def run(self, writer: Writer, tuning: Tuning) -> Iterator[None]:
         state = writer.state
-        source, start = state.job.sources[self.part.source], writer.mirror.prefixes[self.part.source]
+        source, start = (
+            state.job.sources[self.part.source],
+            writer.mirror.prefixes[self.part.source],
+        )
         with read_part(source, self.part) as records:
             changes = (upsert(source, raw, b"") for raw in records)
             lost = None
             while not lost and (page := list(islice(changes, tuning.batch_records))):
                 rows = state.store.get(state.table, {start + change.key for change in page})
                 stored = (rows.get(start + c.key, {}).get(self.stamp, c.value) for c in page)
-                lost = next((c for c, value in zip(page, stored, strict=True) if c.value != value), None)
+                lost = next(
+                    (c for c, value in zip(page, stored, strict=True) if c.value != value), None
+                )
                 yield
         if lost:
             problem = f"two different rows have {source.key.describe(lost.key)}"

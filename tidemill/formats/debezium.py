@@ -37,7 +37,11 @@ class Debezium:
         op, before, after = envelope.get("op"), envelope.get("before"), envelope.get("after")
         position = self._position(envelope["source"])
         # A row of Debezium's own snapshot comes before the change at its position.
-        at = version(self._job.epoch, position, 0) if op == "r" else version(self._job.epoch, position)
+        at = (
+            version(self._job.epoch, position, 0)
+            if op == "r"
+            else version(self._job.epoch, position)
+        )
         if op == "t":
             raise InputError(f"{source.name} was truncated: run `tidemill full --allow-deletes`")
         if op == "d" and isinstance(before, dict):

@@ -65,7 +65,11 @@ class Delimited:
         """The header is the line that names the source's fields, which also shows the separator."""
         wanted = {_plain(field): field for field in self._source.types}
         candidates = [
-            (number, separator, [_plain(name) for name in next(csv.reader([line], delimiter=separator))])
+            (
+                number,
+                separator,
+                [_plain(name) for name in next(csv.reader([line], delimiter=separator))],
+            )
             for number, line in enumerate(lines, 1)
             for separator in SEPARATORS
         ]

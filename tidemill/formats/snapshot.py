@@ -79,7 +79,11 @@ class Snapshot:
                     yield Part(source, str(path))
 
     def _find(self, source: Source) -> list[Path]:
-        names = {source.name.lower(), source.upstream.lower(), source.upstream.lower().split(".")[-1]}
+        names = {
+            source.name.lower(),
+            source.upstream.lower(),
+            source.upstream.lower().split(".")[-1],
+        }
         entries = _visible(self._folder.iterdir())
         found = [entry for entry in entries if _stem(entry).lower() in names]
         if not found:
@@ -98,12 +102,16 @@ def read_part(source: Source, part: Part) -> Iterator[JsonLines | Delimited]:
     kind = _kind(path)
     try:
         with cast(IO[bytes], gzip.open(path) if _is_gzip(path) else path.open("rb")) as file:
-            reader = Delimited(file, source) if kind == "csv" else JsonLines(file, part.start, part.stop)
+            reader = (
+                Delimited(file, source) if kind == "csv" else JsonLines(file, part.start, part.stop)
+            )
             try:
                 yield reader
             except InputError as error:
                 line = reader.line()
-                raise InputError(f"{path}:{line}: {error}" if line else f"{path}: {error}") from None
+                raise InputError(
+                    f"{path}:{line}: {error}" if line else f"{path}: {error}"
+                ) from None
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"{path}: {error}") from None
 

@@ -45,7 +45,9 @@ class ChainChecker:
         source = self.sources.get(self.root)
         shape = Shape(source.types, source.key.fields, is_root=True) if source else BROKEN.shape
         flows = {self.root: Flow(shape)}
-        steps = [self._wire(name, spec, flows) for name in self._order(specs) if (spec := specs[name])]
+        steps = [
+            self._wire(name, spec, flows) for name in self._order(specs) if (spec := specs[name])
+        ]
         return tuple(sorted(filter(None, steps), key=lambda step: step.round))
 
     def _at(self, *where: str | int) -> Where:
@@ -91,7 +93,14 @@ class ChainChecker:
         inputs = [flows.get(each, BROKEN) for each in spec.input]
         shapes = [flow.shape for flow in inputs]
         wiring = Wiring(
-            self.document, self._at(name), self.root, self.sources, self.tables, spec.input, shapes, params
+            self.document,
+            self._at(name),
+            self.root,
+            self.sources,
+            self.tables,
+            spec.input,
+            shapes,
+            params,
         )
         shape = executor.wire(wiring)
         outputs = tuple(spec.output or [name])

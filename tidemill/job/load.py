@@ -86,7 +86,9 @@ def _table(
     return None
 
 
-def _is_key(document: Document, where: Where, key: Iterable[str], fields: Mapping[str, str]) -> bool:
+def _is_key(
+    document: Document, where: Where, key: Iterable[str], fields: Mapping[str, str]
+) -> bool:
     valid = True
     for index, field in enumerate(key):
         if fields.get(field, "json") == "json":

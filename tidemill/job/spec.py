@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from tidemill.types import parse_type
 
@@ -24,8 +24,10 @@ TypeName = Annotated[str, AfterValidator(lambda spelling: parse_type(spelling).n
 Fields = Annotated[dict[str, TypeName], Field(min_length=1)]
 
 
-class Options(BaseModel, extra="forbid", frozen=True):
+class Options(BaseModel):
     """A mapping in which an unknown name is a mistake."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
 
 
 class SourceSpec(Options):

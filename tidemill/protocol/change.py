@@ -58,7 +58,9 @@ def parse_position(text: str | int, versions: str) -> Position:
     text = str(text).strip()
     if versions == "binlog" and (match := re.fullmatch(r".*\.(\d+):(\d+)(?::(\d+))?", text)):
         return int(match[1]), int(match[2]), int(match[3] or 0)
-    if versions == "lsn" and (match := re.fullmatch(r"([0-9A-F]{1,8})/([0-9A-F]{1,8})", text, re.I)):
+    if versions == "lsn" and (
+        match := re.fullmatch(r"([0-9A-F]{1,8})/([0-9A-F]{1,8})", text, re.I)
+    ):
         return 0, int(match[1], 16) << 32 | int(match[2], 16), 0
     if re.fullmatch(r"\d{1,20}", text):
         return 0, int(text), 0

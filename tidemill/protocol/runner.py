@@ -100,7 +100,9 @@ class Runner:
                 self._execute_batch(step, execute, lineages[half], [each[half] for each in values])
             raise self._failure(step, None, error) from error
         if len(results) != len(lineages):
-            problem = f"gave {len(results)} results for {len(lineages)} records; use DROP to drop one"
+            problem = (
+                f"gave {len(results)} results for {len(lineages)} records; use DROP to drop one"
+            )
             raise self._failure(step, None, TidemillError(problem))
         return results
 
@@ -140,7 +142,9 @@ class Runner:
         if not isinstance(error, TidemillError):
             line = next(_own_lines(error, step.use), "")
             what = f"{type(error).__name__}: {error}{line}"
-        return StepError(f"step {step.name!r} failed{where}: {what}", root.name, at[0] if at else b"")
+        return StepError(
+            f"step {step.name!r} failed{where}: {what}", root.name, at[0] if at else b""
+        )
 
 
 def _line_up(inputs: list[Column], depths: Sequence[int]) -> tuple[list[Lineage], list[list[Any]]]:

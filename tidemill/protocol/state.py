@@ -65,7 +65,9 @@ class State:
         if not stored:
             raise StoreError(f"the state of job {self.job.name} has gone from the store")
         if (stored.logic, stored.epoch) != (self._ours.logic, self._ours.epoch):
-            raise TidemillError("another version of the job has taken over the store: restart with it")
+            raise TidemillError(
+                "another version of the job has taken over the store: restart with it"
+            )
         return View(stored.generation.to_bytes(2), self._floors(cells))
 
     def floors(self) -> dict[str, bytes]:

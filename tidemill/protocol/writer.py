@@ -40,7 +40,9 @@ class Writer:
         """Return once every row that these changes affect is written."""
         generation, floors = self._view = self._view or self.state.join()
         changes = list(changes)
-        fresh = [change for change in changes if generation + change.version >= floors[change.source]]
+        fresh = [
+            change for change in changes if generation + change.version >= floors[change.source]
+        ]
         latest = self.mirror.write(fresh, generation)
         # Reading back shows the versions that others wrote, and so the parents that a child left.
         rows = self._store.get(self.state.table, latest)
@@ -59,7 +61,9 @@ class Writer:
     def build_range(self, chain: Chain, start: bytes, stop: bytes) -> Iterator[None]:
         """Build the roots in a range of mirror keys, yielding after each page."""
         size = self._tuning.page_rows
-        while rows := self._build(chain, partial(self._store.scan, self.state.table, start, stop, size)):
+        while rows := self._build(
+            chain, partial(self._store.scan, self.state.table, start, stop, size)
+        ):
             start = max(rows) + b"\0"
             yield
 
@@ -68,12 +72,17 @@ class Writer:
             for runner in self._runners.values():
                 stack.callback(runner.close)
 
-    def _affected(self, chain: Chain, causes: Mapping[Any, Change]) -> Iterator[tuple[bytes, Change]]:
+    def _affected(
+        self, chain: Chain, causes: Mapping[Any, Change]
+    ) -> Iterator[tuple[bytes, Change]]:
         """Yield each root that the changes reach, with a change that does."""
         linked = {}
         direct = []
         for read in chain.reads:
-            links, wanted = link_prefix(chain, read), (read.source, read.fields if read.children else None)
+            links, wanted = (
+                link_prefix(chain, read),
+                (read.source, read.fields if read.children else None),
+            )
             for cause, change in causes.items():
                 if cause[:2] == wanted:
                     if read.own:
@@ -84,7 +93,9 @@ class Writer:
             for link, root in self._store.members(self.state.sets, linked):
                 yield root, linked[link]
         yield from direct
-        yield from ((c[2], change) for c, change in causes.items() if c[:2] == (chain.root.name, None))
+        yield from (
+            (c[2], change) for c, change in causes.items() if c[:2] == (chain.root.name, None)
+        )
 
     def _build_roots(self, chain: Chain, roots: Mapping[bytes, Change]) -> None:
         keys = sorted(self.mirror.prefixes[chain.root.name] + root for root in roots)
@@ -118,7 +129,9 @@ class Writer:
         self, chain: Chain, rows: Mapping[bytes, Cells], floors: Mapping[str, bytes]
     ) -> Iterable[Output]:
         root = chain.root
-        values = {row[PREFIX_BYTES:]: newest(cells, floors[root.name]) for row, cells in rows.items()}
+        values = {
+            row[PREFIX_BYTES:]: newest(cells, floors[root.name]) for row, cells in rows.items()
+        }
         tables = [table for table in self._job.tables.values() if table.root is root]
         outputs = {table.name: Output(self.state, table, values) for table in tables}
         self._runners[root.name].run(

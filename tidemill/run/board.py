@@ -63,7 +63,10 @@ class Board:
         """Return the reports of this attempt's tasks, and those of the run's finished tasks."""
         rows = self._store.get(self._table, [self._live, self._done])
         live, done = (
-            {name.decode(): msgspec.json.decode(value, type=Report) for name, value in cells.items()}
+            {
+                name.decode(): msgspec.json.decode(value, type=Report)
+                for name, value in cells.items()
+            }
             for cells in (rows.get(self._live, {}), rows.get(self._done, {}))
         )
         return live, done

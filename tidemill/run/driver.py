@@ -82,7 +82,8 @@ def _in_background(action: Callable[[], None]) -> Future[None]:
 
     def run() -> None:
         try:
-            outcome.set_result(action())
+            action()
+            outcome.set_result(None)
         except BaseException as error:
             outcome.set_exception(error)
 

@@ -61,7 +61,7 @@ class Gateway:
             reraise=True,
         )
         try:
-            return retrying(self._attempt, action)
+            return retrying(lambda: self._attempt(action))
         except (OSError, TException) as error:
             raise StoreError(f"{self.name}: {_describe(error)}") from error
 

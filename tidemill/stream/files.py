@@ -114,7 +114,11 @@ class FileFeed(Feed):
             return Batch([])
         for tail in self._tails.values():
             if tail.unfinished:
-                log.warning("%s:%d is unfinished, and waits for the next run", tail.path, tail.mark.lines + 1)
+                log.warning(
+                    "%s:%d is unfinished, and waits for the next run",
+                    tail.path,
+                    tail.mark.lines + 1,
+                )
         return None
 
     def close(self) -> None:
@@ -130,7 +134,11 @@ class FileFeed(Feed):
         if new := {self._row(path): path for path in paths if path not in self._tails}:
             stored = self._state.store.get(self._state.table, new)
             for row, path in new.items():
-                mark = msgspec.json.decode(stored[row][b"mark"], type=Mark) if row in stored else Mark()
+                mark = (
+                    msgspec.json.decode(stored[row][b"mark"], type=Mark)
+                    if row in stored
+                    else Mark()
+                )
                 self._tails[path] = Tail(path, mark)
         return [self._tails[path] for path in paths]
 

@@ -4,6 +4,7 @@ import threading
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 from tidemill.errors import TidemillError
@@ -111,7 +112,7 @@ class Worker:
             raise TidemillError("the worker is closed")
 
     def _work(self, writer: Writer) -> None:
-        for action in lambda: self._drain(writer), writer.close:
+        for action in partial(self._drain, writer), writer.close:
             try:
                 action()
             except BaseException as error:

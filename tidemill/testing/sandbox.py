@@ -21,7 +21,9 @@ def run_executor(executor: Any, /, *inputs: Any, **params: Any) -> Any:
 
     A generator's results come back as a list.
     """
-    kind = as_executor(plugins.load("executor", executor) if isinstance(executor, str) else executor)
+    kind = as_executor(
+        plugins.load("executor", executor) if isinstance(executor, str) else executor
+    )
     instance = kind()
     instance.init(dict(kind.Params(**params)) if kind.Params else params)
     try:

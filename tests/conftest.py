@@ -1,0 +1,45 @@
+import uuid
+
+import pytest
+
+from tests.shop import History
+from tidemill import open_store
+
+
+def pytest_addoption(parser):
+    parser.addoption("--services", action="store_true", help="add the tests on real servers")
+    parser.addoption("--slow", action="store_true", help="add the long tests on real servers")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Server tests are left out or run, never skipped: a missing server is a failure."""
+    unwanted = {name for name in ("services", "slow") if not config.getoption(name)}
+    left_out = [item for item in items if unwanted & {mark.name for mark in item.iter_markers()}]
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
+
+
+@pytest.fixture
+def hbase():
+    return f"hbase://127.0.0.1:9090/t{uuid.uuid4().hex[:10]}"
+
+
+@pytest.fixture
+def embedded(tmp_path):
+    return str(tmp_path / "store")
+
+
+@pytest.fixture(params=["embedded", pytest.param("hbase", marks=pytest.mark.services)])
+def location(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def store(embedded):
+    with open_store(embedded) as store:
+        yield store
+
+
+@pytest.fixture(scope="session")
+def history(tmp_path_factory):
+    return History(tmp_path_factory.mktemp("history"), items=600, changes=1500)

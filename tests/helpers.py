@@ -1,0 +1,104 @@
+import subprocess
+import sys
+import textwrap
+import time
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from tidemill import load_job, open_store
+from tidemill.dump import passes
+from tidemill.job.conf import Tuning
+from tidemill.protocol.rows import Rows
+from tidemill.protocol.state import State
+from tidemill.run.driver import Driver
+from tidemill.run.site import Site
+from tidemill.stream.feed import Input
+
+ROOT = Path(__file__).parent.parent
+CATALOG = ROOT / "jobs" / "catalog"
+TIDEMILL = sys.executable, "-m", "tidemill"
+
+
+def write(folder, **files):
+    """Write each text to the file of its name, with the last _ as a dot."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, text in files.items():
+        data = text if isinstance(text, bytes) else textwrap.dedent(text).lstrip("\n").encode()
+        (folder / ".".join(name.rsplit("_", 1))).write_bytes(data)
+    return folder
+
+
+@contextmanager
+def driver(job, location, **tuning):
+    job = load_job(job)
+    with open_store(location) as store, closing(Site(job).container("local")) as container:
+        yield Driver(State(job, store), container, Tuning(**tuning))
+
+
+def full(job, location, folder, as_of=None, allow_deletes=False, **tuning):
+    with driver(job, location, **tuning) as each:
+        return passes.full(each, str(folder), as_of, allow_deletes)
+
+
+def rebuild(job, location, **tuning):
+    with driver(job, location, **tuning) as each:
+        return passes.rebuild(each)
+
+
+def stream(job, location, input, format="debezium", **tuning):
+    with driver(job, location, **tuning) as each:
+        return each.stream(Input(str(input), format, until_idle=True))
+
+
+def table(job, location, name=None):
+    """Return a table, by default the job's only one, by key."""
+    job = load_job(job)
+    [schema] = [job.table(name)] if name else job.tables.values()
+    fields = schema.key.fields
+    with open_store(location) as store:
+        return {
+            row[fields[0]] if len(fields) == 1 else tuple(row[field] for field in fields): row
+            for row in Rows(schema).export(store)
+        }
+
+
+def wrong(location, expected):
+    """Return the keys of the catalog's rows that are missing, extra or different."""
+    rows = table(CATALOG, location)
+    return sorted(
+        key for key in rows.keys() | expected.keys() if rows.get(key) != expected.get(key)
+    )
+
+
+def run(*arguments, status=0, **options):
+    command = [*TIDEMILL, *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=900, **options)
+    assert result.returncode == status, result.stderr
+    return result
+
+
+@contextmanager
+def running(*arguments, **options):
+    with subprocess.Popen([*TIDEMILL, *map(str, arguments)], text=True, **options) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+            try:
+                process.wait(60)
+            finally:
+                process.kill()
+
+
+def eventually(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.1)
+    return result
+
+
+def services(*arguments):
+    command = [sys.executable, "-m", "servers", *arguments]
+    done = subprocess.run(command, cwd=ROOT / "scripts", check=True, stdout=subprocess.PIPE)
+    return done.stdout.decode()

@@ -1,0 +1,122 @@
+"""Real writers, with their store calls in a seeded random order, and crashes between any two.
+
+The same schedules must go wrong when a rule is taken out, or they would prove nothing.
+"""
+
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import pytest
+
+from tests.helpers import CATALOG
+from tests.shop import Shop, binlog
+from tidemill import load_job
+from tidemill.formats.debezium import Debezium
+from tidemill.job.conf import Tuning
+from tidemill.protocol.change import parse_position, upsert, version
+from tidemill.protocol.rows import Rows
+from tidemill.protocol.writer import Writer
+from tidemill.stores.memory import MemoryStore
+
+SEEDS = range(300)
+JOB = load_job(CATALOG)
+
+
+class Crash(Exception):
+    pass
+
+
+class Turns:
+    """Lets one thread run at a time. One that gives way may wait long, as a stalled one does."""
+
+    def __init__(self, dice, threads):
+        self.dice = dice
+        self._gates = {n: threading.Semaphore(0) for n in range(threads)}
+        self._gates[0].release()
+
+    def wait(self, thread):
+        self._gates[thread].acquire()
+
+    def offer(self, thread):
+        if self.dice.random() < 0.25:
+            self.dice.choice(list(self._gates.values())).release()
+            self.wait(thread)
+        if self.dice.random() < 0.02:
+            raise Crash
+
+    def leave(self, thread):
+        del self._gates[thread]
+        if self._gates:
+            self.dice.choice(list(self._gates.values())).release()
+
+
+class Scheduled:
+    def __init__(self, store, turns, thread):
+        self._store, self._turns, self._thread = store, turns, thread
+
+    def __getattr__(self, name):
+        def call(*arguments):
+            self._turns.offer(self._thread)
+            return getattr(self._store, name)(*arguments)
+
+        return call
+
+
+class TicketLast(Scheduled):
+    def replace(self, table, rows, ticket):
+        self.__getattr__("replace")(table, rows, self.ticket("state"))
+
+
+class LinkLast(Scheduled):
+    links = ()
+
+    def add(self, *links):
+        self.links = *self.links, links
+
+    def replace(self, *arguments):
+        for links in self.links:
+            self.__getattr__("add")(*links)
+        self.links = ()
+        self.__getattr__("replace")(*arguments)
+
+
+def converges(seed, kind):
+    shop, store = Shop(items=3, seed=seed), MemoryStore()
+    start = version(0, parse_position("{}:{}".format(*binlog(0)), "binlog"), run=2)
+    rows = [(JOB.sources[name], row) for name in shop.tables for row in shop.tables[name].values()]
+    snapshot = [upsert(source, row, start) for source, row in rows]
+    # With odd seeds the snapshot races too, so that most links are new.
+    early, late = ([], snapshot) if seed % 2 else (snapshot, [])
+    Writer(JOB, store, Tuning()).apply(early)
+    messages = [json.dumps(shop.change((5, 3, 3, 3)).debezium()).encode() for _ in range(6)]
+    batches = [Debezium(JOB).decode(message, "") for message in messages + messages[:2]]
+    batches += [[change] for change in late]
+    shop.random.shuffle(batches)
+    turns = Turns(shop.random, threads=4)
+
+    def work(thread):
+        turns.wait(thread)
+        try:
+            while batches:
+                batch = batches.pop()
+                while batch:
+                    with suppress(Crash):
+                        Writer(JOB, kind(store, turns, thread), Tuning(page_rows=2)).apply(batch)
+                        batch = None
+        finally:
+            turns.leave(thread)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
+    return {row["id"]: row for row in Rows(JOB.table("catalog")).export(store)} == shop.expected()
+
+
+def test_every_schedule_converges():
+    assert [seed for seed in SEEDS if not converges(seed, Scheduled)] == []
+
+
+@pytest.mark.parametrize("kind", [TicketLast, LinkLast])
+def test_some_schedule_goes_wrong_without_a_rule(kind):
+    assert not all(converges(seed, kind) for seed in SEEDS)
