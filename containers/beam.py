@@ -76,6 +76,9 @@ class Unbounded(OffsetRestrictionTracker):  # type: ignore[misc]
         return None if fraction_of_remainder else super().try_split(0)
 
 
+TRACKER = beam.DoFn.RestrictionParam(Batches())
+
+
 class Follow(beam.DoFn):  # type: ignore[misc]
     """Reads, writes and commits in one stage: runners finalize a bundle before later stages run."""
 
@@ -88,9 +91,11 @@ class Follow(beam.DoFn):  # type: ignore[misc]
 
     @beam.DoFn.unbounded_per_element()  # type: ignore[untyped-decorator]
     def process(
-        self, share: int, tracker: Any = beam.DoFn.RestrictionParam(Batches())
+        self, share: int, tracker: Any = TRACKER
     ) -> Iterator[int]:
-        stack, session, batches = self._readers.pop(share, None) or self._open(share)
+        stack, session, batches = (
+            self._readers.pop(share) if share in self._readers else self._open(share)
+        )
         number, pause = tracker.current_restriction().start, time.monotonic() + BUNDLE_S
         with stack:
             while tracker.try_claim(number):

@@ -41,6 +41,8 @@ class Code:
 
     def _import(self, name: str) -> Any:
         with _lock:
+            # Bytecode is trusted by size and whole second, which a quick edit can keep.
+            caching, sys.dont_write_bytecode = sys.dont_write_bytecode, True
             try:
                 self._collect(name)
                 self._forget_others()
@@ -50,6 +52,8 @@ class Code:
                     own = (path.stem for path in self._folder.glob("*.py"))
                     raise JobError(unknown("module", name, own)) from None
                 raise JobError(f"cannot import {name}: {type(error).__name__}: {error}") from error
+            finally:
+                sys.dont_write_bytecode = caching
 
     def _collect(self, name: str) -> None:
         if name in self.texts or not name:
@@ -75,11 +79,6 @@ class Code:
         if any(_imported.get(name) != ours[name] or self._is_foreign(name) for name in ours):
             for name in ours:
                 sys.modules.pop(name, None)
-                # Bytecode is trusted by size and whole second, which a quick edit can keep.
-                base = self._folder.joinpath(*name.split("."))
-                for stale in base.parent.glob(f"__pycache__/{base.name}.*.pyc"):
-                    if _imported.get(name, ours[name]) != ours[name]:
-                        stale.unlink(missing_ok=True)
             _imported.update(ours)
             importlib.invalidate_caches()
 

@@ -95,6 +95,7 @@ class Session:
         try:
             yield
         except Exception as error:
-            if not isinstance(error, StoreError):
+            with suppress(StoreError):
+                self.store.probe()
                 self._board.report(name, counts(), error)
             raise

@@ -1,0 +1,87 @@
+import threading
+
+import pytest
+
+from tests.helpers import CATALOG, eventually, table
+from tidemill import TidemillError, Worker, load_job
+from tidemill.stores.memory import MemoryStore
+
+JOB = load_job(CATALOG)
+
+
+def item(key, title="desk"):
+    return {"id": key, "seller_id": 7, "title": title, "status": "on_sale"}
+
+
+class Gated(MemoryStore):
+    """Holds each write of output until the test lets it through."""
+
+    def __init__(self):
+        super().__init__()
+        self.gate, self.pages = threading.Event(), []
+
+    def replace(self, table, rows, ticket):
+        self.pages.append(len(rows))
+        if len(self.pages) == 1:
+            assert self.gate.wait(30)
+        super().replace(table, rows, ticket)
+
+
+def test_a_program_embeds_a_worker(store):
+    with Worker(JOB, store) as worker:
+        worker.upsert("item", item(1, "new"), position=2)
+        worker.upsert("item", item(1, "old"), position=1)
+        worker.upsert("seller", {"id": 7, "name": "Depot"}, position=3)
+        worker.flush()
+        [row] = table(CATALOG, store.location).values()
+        assert (row["title"], row["seller_name"]) == ("new", "Depot")
+        worker.delete("item", {"id": 1}, position=4)
+    assert table(CATALOG, store.location) == {}
+    with pytest.raises(TidemillError, match="closed"):
+        worker.upsert("item", item(1), position=5)
+
+
+def test_a_full_buffer_holds_the_caller_and_batches_grow_when_behind():
+    store, sent = Gated(), []
+    with Worker(JOB, store, threads=1, buffer_records=5, batch_records=3) as worker:
+        worker.upsert("item", item(0), position=1)
+        eventually(lambda: store.pages)
+
+        def send():
+            for key in range(1, 7):
+                worker.upsert("item", item(key), position=1)
+                sent.append(key)
+
+        sender = threading.Thread(target=send)
+        sender.start()
+        eventually(lambda: len(sent) == 5)
+        sender.join(0.1)
+        assert len(sent) == 5
+        store.gate.set()
+        sender.join()
+    assert store.pages[:2] == [1, 3]
+
+
+def test_a_position_is_committed_only_after_all_earlier_changes():
+    store, commits = Gated(), []
+    with Worker(JOB, store, threads=2) as worker:
+        worker.upsert("item", item(1), position=1)
+        eventually(lambda: store.pages)
+        worker.upsert("item", item(2), position=2)
+        worker.submit([], lambda: commits.append(len(store.scan("catalog", b"", None, 9))))
+        eventually(lambda: store.get("catalog", [b"2"]))
+        assert commits == []
+        store.gate.set()
+    assert commits == [2]
+
+
+def test_a_failure_in_a_thread_reaches_the_caller_and_nothing_is_committed():
+    class Broken(MemoryStore):
+        def replace(self, *_):
+            raise OSError("disk")
+
+    commits = []
+    with pytest.raises(OSError, match="disk"), Worker(JOB, Broken()) as worker:
+        worker.upsert("item", item(1), position=1)
+        worker.submit([], lambda: commits.append(1))
+    assert commits == []
