@@ -90,9 +90,7 @@ class Follow(beam.DoFn):  # type: ignore[misc]
         self._readers: dict[int, tuple[ExitStack, Session, Iterator[Batch]]] = {}
 
     @beam.DoFn.unbounded_per_element()  # type: ignore[untyped-decorator]
-    def process(
-        self, share: int, tracker: Any = TRACKER
-    ) -> Iterator[int]:
+    def process(self, share: int, tracker: Any = TRACKER) -> Iterator[int]:
         stack, session, batches = (
             self._readers.pop(share) if share in self._readers else self._open(share)
         )

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.helpers import CATALOG, run, write
+from tests.helpers import CATALOG, ROOT, run, write
 from tidemill import TidemillError, load_job
 
 JOB = (CATALOG / "job.yaml").read_text()
@@ -22,7 +22,11 @@ def mistakes(folder, *edits, steps=STEPS):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("source: seller", "source: seler", "30:49: no source named 'seler'; did you mean 'seller'?"),
+        (
+            "source: seller",
+            "source: seler",
+            "30:49: no source named 'seler'; did you mean 'seller'?",
+        ),
         ("use: filter", "use: fliter", "no executor named 'fliter'; did you mean 'filter'?"),
         ("versions:", "version:", "3:1: no option named 'version'; did you mean 'versions'?"),
         ("by: seller_id", "by: seller", "no field named 'seller'; did you mean 'seller_id'?"),
@@ -76,6 +80,6 @@ def test_mistakes_in_a_profile(tmp_path):
     ]
 
 
-@pytest.mark.parametrize("profile", (CATALOG.parents[1] / "conf").iterdir(), ids=lambda p: p.stem)
+@pytest.mark.parametrize("profile", sorted(path.stem for path in ROOT.glob("conf/*.yaml")))
 def test_the_shipped_profiles_pass(profile):
-    assert "catalog is fine" in run("check", CATALOG, "--conf", profile.stem).stdout
+    assert "catalog is fine" in run("check", CATALOG, "--conf", profile).stdout

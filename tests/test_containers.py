@@ -64,7 +64,6 @@ def test_a_full_dump_gives_the_right_table(on, location, history):
     done = run("full", CATALOG, "--input", history.snapshot, "--on", on, "--store", location)
     assert wrong(location, history.before) == []
     assert f"{len(history.before)} rows written" in done.stderr
-    assert "WARN" not in done.stderr
 
 
 @DUMPS

@@ -28,8 +28,18 @@ def sandbox(folder, table, *steps, code="", **rows):
         ("filter", {"n": 2}, {"where": "n > 1"}, {"n": 2}),
         ("filter", {"n": 1}, {"where": "n > 1"}, DROP),
         ("filter", None, {"where": "True"}, DROP),
-        ("compute", {"sum": [1, 2]}, {"set": {"sum": "max(sum)", "b": "sum + 1"}}, {"sum": 2, "b": 3}),
-        ("select", {"a": 1, "b": 2, "c": 3}, {"fields": "a", "rename": {"b": "x"}}, {"a": 1, "x": 2}),
+        (
+            "compute",
+            {"sum": [1, 2]},
+            {"set": {"sum": "max(sum)", "b": "sum + 1"}},
+            {"sum": 2, "b": 3},
+        ),
+        (
+            "select",
+            {"a": 1, "b": 2, "c": 3},
+            {"fields": "a", "rename": {"b": "x"}},
+            {"a": 1, "x": 2},
+        ),
         ("select", [{"a": 1, "b": 2}], {"rename": {"a": "b", "b": "a"}}, [{"b": 1, "a": 2}]),
         ("explode", {"a": [1, 2]}, {"field": "a"}, [{"a": 1}, {"a": 2}]),
         ("explode", {"a": None}, {"field": "a"}, []),
@@ -107,9 +117,9 @@ def test_many_to_many_follows_the_link_table_and_both_ends(tmp_path):
         tmp_path,
         "fields: {id: int, cities: json}",
         "likes: {use: children, input: post, source: like, by: post}",
-        "fans: {use: lookup, input: likes, source: user, by: who}",
+        "us: {use: lookup, input: likes, source: user, by: who}",
         "id: {use: select, input: post, fields: id}",
-        """row: {use: compute, input: [id, fans], set: {cities: "[f and f['city'] for f in fans]"}}""",
+        """row: {use: compute, input: [id, us], set: {cities: "[f and f['city'] for f in us]"}}""",
         "save: {use: put, input: row, table: out}",
         post=[{"id": 1}, {"id": 2}],
         like=[{"post": 1, "who": "b"}, {"post": 1, "who": "a"}, {"post": 2, "who": "a"}],
@@ -141,7 +151,10 @@ def test_a_step_with_two_outputs(tmp_path):
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        ("[{'id': 6 // (p['id'] - 3) * 0 + p['id']} for p in posts]", "id=3: ZeroDivision.*steps.py:4"),
+        (
+            "[{'id': 6 // (p['id'] - 3) * 0 + p['id']} for p in posts]",
+            "id=3: ZeroDivision.*steps.py:4",
+        ),
         ("posts[1:]", "gave 4 results for 5 records"),
         ("[{'id': 9} for p in posts]", "must begin with the root's"),
         ("[{'id': p['id'], 'idd': 1} for p in posts]", "did you mean 'id'"),
@@ -152,4 +165,6 @@ def test_a_faulty_step_is_named(tmp_path, body, message):
     steps = "make: {use: 'steps:make', input: post}", "save: {use: put, input: make, table: out}"
     code = f"from tidemill import batch\n@batch\ndef make(posts):\n    return {body}"
     with pytest.raises(TidemillError, match=message):
-        sandbox(tmp_path, "fields: {id: int}", *steps, code=code, post=[{"id": n} for n in range(5)])
+        sandbox(
+            tmp_path, "fields: {id: int}", *steps, code=code, post=[{"id": n} for n in range(5)]
+        )

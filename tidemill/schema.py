@@ -77,7 +77,7 @@ class Schema:
         self._columns = [(name, kind.plain, kind) for name, kind in self.types.items()]
         stored = {name: kind.python | None for name, kind in self.types.items()}
         typed: Any = TypedDict("Stored", stored)  # type: ignore[misc]
-        self.unpack: Callable[[bytes], Record] = msgspec.msgpack.Decoder(typed).decode
+        self.unpack: Callable[[bytes], Record] = msgspec.msgpack.Decoder[Any](typed).decode
 
     def read(self, raw: Mapping[str, Any]) -> Record:
         """Return the declared fields as their types. A field that `raw` lacks is null."""

@@ -4,15 +4,18 @@ import os
 import sys
 
 from tidemill.cli.commands import app
+from tidemill.cli.terminal import show_logs
 from tidemill.errors import TidemillError
 from tidemill.run.board import Stopped
 
 
 def main() -> None:
+    debug = bool(os.environ.get("TIDEMILL_DEBUG"))
+    show_logs(of_libraries=debug)
     try:
         app(prog_name="tidemill")
     except TidemillError as error:
-        if os.environ.get("TIDEMILL_TRACEBACK"):
+        if debug:
             raise
         print(error, file=sys.stderr)
         raise SystemExit(130 if isinstance(error, Stopped) else 1) from None

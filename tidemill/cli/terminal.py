@@ -31,11 +31,20 @@ def describe(counts: Counter[str]) -> str:
     return ", ".join(figures) or "nothing new"
 
 
+def show_logs(of_libraries: bool) -> None:
+    """Engines log each failure with a traceback, and we report it in a line."""
+
+    def wanted(record: logging.LogRecord) -> bool:
+        return of_libraries or record.name == "tidemill" or "site-packages" not in record.pathname
+
+    handler = logging.StreamHandler()
+    handler.addFilter(wanted)
+    logging.basicConfig(format="%(message)s", handlers=[handler])
+
+
 @contextmanager
 def progress() -> Iterator[Show]:
     """A bar for each stage on a terminal, and otherwise a line now and then."""
-    logging.getLogger("tidemill").addHandler(logging.StreamHandler())
-    logging.getLogger("tidemill").propagate = False
     if not sys.stderr.isatty():
         yield _lines()
         return

@@ -3,7 +3,7 @@
 import graphlib
 import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tidemill.errors import TidemillError, unknown
@@ -35,6 +35,7 @@ class ChainChecker:
     sources: Mapping[str, Source | None]
     tables: Mapping[str, Table | None]
     root: str
+    _in_cycles: set[str] = field(default_factory=set)
 
     def check(self, raw_steps: Mapping[str, Any]) -> tuple[Step, ...]:
         """Return the steps in running order, leaving out any that have mistakes."""
@@ -79,6 +80,7 @@ class ChainChecker:
                 message = f"these steps feed each other: {' -> '.join(cycle)}; change one input"
                 self.document.report(self._at(cycle[1], "input"), message)
                 needs[cycle[1]].remove(cycle[0])
+                self._in_cycles.update(cycle)
 
     def _wire(self, name: str, spec: StepSpec, flows: dict[str, Flow]) -> Step | None:
         try:
@@ -117,7 +119,7 @@ class ChainChecker:
             wiring.report("use", "an executor cannot be async; use def")
         round_ = max(flow.round for flow in inputs)
         flow = Flow(shape or Shape(), (*scope, name) if many else scope, round_ + bool(wiring.read))
-        flows.update(dict.fromkeys(outputs, flow))
+        flows.update(dict.fromkeys(outputs, BROKEN if name in self._in_cycles else flow))
         return Step(
             name=name,
             use=spec.use,

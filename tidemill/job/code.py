@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from functools import partial, update_wrapper
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import create_model
 
@@ -117,7 +117,7 @@ def _wrap(function: Callable[..., Any]) -> type[Executor]:
     }
 
     class Function(Executor):
-        Params = create_model("Params", __base__=Options, **options)
+        Params: ClassVar[Any] = create_model("Params", __base__=Options, **options)
         execute = staticmethod(function)
 
         def init(self, params: dict[str, Any]) -> None:

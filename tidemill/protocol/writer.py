@@ -38,7 +38,7 @@ class Writer:
 
     def apply(self, changes: Iterable[Change]) -> None:
         """Return once every row that these changes affect is written."""
-        generation, floors = self._view = self._view or self.state.join()
+        generation, floors = self._view = self._view or self.state.view()
         changes = list(changes)
         fresh = [
             change for change in changes if generation + change.version >= floors[change.source]

@@ -43,6 +43,7 @@ class Sandbox:
         self._job = load_job(job)
         self._store = MemoryStore()
         self._writer = Writer(self._job, self._store, Tuning())
+        self._writer.state.join()
         self._offsets = count(1)
         self._writer.apply(self._upsert(name, row) for name in rows for row in rows[name])
 
