@@ -17,6 +17,7 @@ from tidemill.formats.debezium import Debezium
 from tidemill.job.conf import Tuning
 from tidemill.protocol.change import parse_position, upsert, version
 from tidemill.protocol.rows import Rows
+from tidemill.protocol.state import State
 from tidemill.protocol.writer import Writer
 from tidemill.stores.memory import MemoryStore
 
@@ -89,6 +90,7 @@ def converges(seed, kind):
     snapshot = [upsert(source, row, start) for source, row in rows]
     # With odd seeds the snapshot races too, so that most links are new.
     early, late = ([], snapshot) if seed % 2 else (snapshot, [])
+    State(JOB, store).join()
     Writer(JOB, store, Tuning()).apply(early)
     messages = [json.dumps(shop.change((5, 3, 3, 3)).debezium()).encode() for _ in range(6)]
     batches = [Debezium(JOB).decode(message, "") for message in messages + messages[:2]]

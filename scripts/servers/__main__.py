@@ -1,10 +1,13 @@
 import argparse
 import shutil
 
-from . import hbase
+from . import flink, hadoop, hbase, kafka, mariadb, spark
 from .process import HOST, STATE
 
-SERVICES = {"hbase": hbase}
+SERVICES = {
+    module.__name__.rpartition(".")[2]: module
+    for module in (hbase, hadoop, kafka, spark, flink, mariadb)
+}
 
 
 def main() -> None:

@@ -29,6 +29,13 @@ FLAGS = (
     "-XX:+UseSerialGC",  # several servers share few cores
     *(f"--add-opens=java.base/{package}=ALL-UNNAMED" for package in OPENED),
 )
+LOG4J = """\
+log4j.rootLogger=INFO,out
+log4j.appender.out=org.apache.log4j.ConsoleAppender
+log4j.appender.out.target=System.err
+log4j.appender.out.layout=org.apache.log4j.PatternLayout
+log4j.appender.out.layout.ConversionPattern=%d{ISO8601} %p %c{2}: %m%n
+"""
 LOG4J2 = """\
 rootLogger.level = info
 rootLogger.appenderRef.out.ref = out

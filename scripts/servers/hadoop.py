@@ -1,0 +1,147 @@
+"""HDFS and YARN on one node, laid out as a HADOOP_HOME."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+import urllib.request
+from pathlib import Path
+from typing import Any
+
+from .java import FLAGS, LOG4J, java, resolve, write_site
+from .process import HOST, Process
+
+NAME_NODE = Process("hadoop", "namenode", 8020)
+DATA_NODE = Process("hadoop", "datanode", 9866)
+RESOURCE_MANAGER = Process("hadoop", "resourcemanager", 8088)
+NODE_MANAGER = Process("hadoop", "nodemanager", 8042)
+PROCESSES = (NAME_NODE, DATA_NODE, RESOURCE_MANAGER, NODE_MANAGER)
+
+PARTS = (
+    "common",
+    "hdfs",
+    "hdfs-client",
+    "yarn-server-resourcemanager",
+    "yarn-server-nodemanager",
+    "mapreduce-client-app",
+    "mapreduce-client-jobclient",
+    "mapreduce-client-shuffle",
+)
+QUICK_START = "-XX:TieredStopAtLevel=1"
+COMMAND = """\
+#!/bin/sh
+case "$1" in
+  fs) main=fs.FsShell ;;
+  jar) main=util.RunJar ;;
+  job) main=mapred.JobClient ;;
+  version) main=util.VersionInfo ;;
+  *) echo "usage: hadoop fs|jar|job|version ..." >&2; exit 2 ;;
+esac
+shift
+exec {java} "org.apache.hadoop.$main" "$@"
+"""
+
+
+def start() -> None:
+    jars = resolve(
+        "hadoop",
+        *(f"org.apache.hadoop:hadoop-{part}:3.5.0" for part in PARTS),
+        "org.apache.hadoop:hadoop-hdfs:3.5.0:tests",  # has the web applications
+        "org.apache.hadoop:hadoop-streaming:3.4.2",  # not every Maven mirror has a later one
+    )
+    home = NAME_NODE.folder
+    _lay_out(home, jars)
+
+    def daemon(main: str, *arguments: str) -> list[str]:
+        return java(home / "conf", jars, "512m", QUICK_START, f"org.apache.hadoop.{main}", *arguments)
+
+    name_node = "hdfs.server.namenode.NameNode"
+    if not (home / "data" / "dfs" / "name").exists():
+        subprocess.run(daemon(name_node, "-format"), check=True, capture_output=True)
+    # Tasks get a bare Python, as on a real node: the one that .venv was made from.
+    env = {"PATH": f"{sys.base_prefix}/bin:{os.environ['PATH']}", "HADOOP_HOME": str(home)}
+    settings = subprocess.check_output(
+        ["java", "-XshowSettings:properties", "-version"], text=True, stderr=subprocess.STDOUT
+    )
+    env["JAVA_HOME"] = settings.partition("java.home = ")[2].splitlines()[0]
+    NAME_NODE.start(daemon(name_node), env)
+    DATA_NODE.start(daemon("hdfs.server.datanode.DataNode"), env)
+    RESOURCE_MANAGER.start(daemon("yarn.server.resourcemanager.ResourceManager"), env)
+    NODE_MANAGER.start(daemon("yarn.server.nodemanager.NodeManager"), env)
+    NODE_MANAGER.wait_until(lambda: _ask(8088, "ws/v1/cluster/metrics")["clusterMetrics"]["activeNodes"])
+    state = "jmx?qry=Hadoop:service=NameNode,name=FSNamesystemState"
+    DATA_NODE.wait_until(lambda: _ask(9870, state)["beans"][0]["NumLiveDataNodes"])
+
+
+def _ask(port: int, path: str) -> Any:
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(f"http://{HOST}:{port}/{path}", timeout=60) as response:
+        return json.load(response)
+
+
+def _lay_out(home: Path, jars: Path) -> None:
+    conf = home / "conf"
+    for folder in conf, home / "bin":
+        folder.mkdir(exist_ok=True)
+    client = shlex.join(java(conf, jars, "512m", QUICK_START))
+    (home / "bin" / "hadoop").write_text(COMMAND.format(java=client))
+    (home / "bin" / "hadoop").chmod(0o755)
+    if not (link := home / "hadoop-streaming.jar").exists():
+        link.symlink_to(next(jars.glob("hadoop-streaming-*.jar")))
+    # mrjob takes any line before "No such file" for a failure.
+    quiet = "log4j.logger.org.apache.hadoop.util.NativeCodeLoader=ERROR\n"
+    (conf / "log4j.properties").write_text(LOG4J + quiet)
+    write_site(
+        conf / "core-site.xml",
+        {"fs.defaultFS": f"hdfs://{HOST}:{NAME_NODE.port}", "hadoop.tmp.dir": home / "data"},
+    )
+    write_site(
+        conf / "hdfs-site.xml",
+        {
+            "dfs.replication": 1,
+            "dfs.namenode.http-address": f"{HOST}:9870",
+            "dfs.namenode.safemode.extension": 0,
+            "dfs.datanode.hostname": "localhost",
+            "dfs.datanode.address": f"{HOST}:{DATA_NODE.port}",
+            "dfs.datanode.http.address": f"{HOST}:9864",
+            "dfs.datanode.ipc.address": f"{HOST}:9867",
+        },
+    )
+    write_site(
+        conf / "yarn-site.xml",
+        {
+            "yarn.resourcemanager.hostname": HOST,
+            "yarn.nodemanager.hostname": HOST,
+            "yarn.nodemanager.bind-host": HOST,
+            "yarn.nodemanager.log-dirs": home / "logs",
+            "yarn.nodemanager.resource.memory-mb": 3072,
+            "yarn.nodemanager.vmem-check-enabled": "false",
+            "yarn.nodemanager.pmem-check-enabled": "false",
+            "yarn.nodemanager.disk-health-checker.max-disk-utilization-per-disk-percentage": 100,
+            "yarn.resourcemanager.nodemanagers.heartbeat-interval-ms": 200,
+            "yarn.application.classpath": f"{conf},{jars}/*",
+        },
+    )
+    write_site(
+        conf / "capacity-scheduler.xml",
+        {
+            "yarn.scheduler.capacity.root.queues": "default",
+            "yarn.scheduler.capacity.root.default.capacity": 100,
+        },
+    )
+    options = " ".join((*FLAGS, QUICK_START, "-Xmx512m"))
+    write_site(
+        conf / "mapred-site.xml",
+        {
+            # Without this, a job passes without touching YARN.
+            "mapreduce.framework.name": "yarn",
+            "mapreduce.application.classpath": f"{conf},{jars}/*",
+            "mapreduce.map.java.opts": options,
+            "mapreduce.map.memory.mb": 1024,
+            "mapreduce.client.progressmonitor.pollinterval": 200,
+            "yarn.app.mapreduce.am.command-opts": options,
+            "yarn.app.mapreduce.am.resource.mb": 1024,
+            "yarn.app.mapreduce.am.scheduler.heartbeat.interval-ms": 200,
+        },
+    )
