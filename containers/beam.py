@@ -1,25 +1,29 @@
 """Beam: a bounded pipeline for each pass of a dump, and an unbounded one for a stream."""
 
+import sys
+import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import apache_beam as beam
-import msgspec
 from apache_beam.io.restriction_trackers import OffsetRange, OffsetRestrictionTracker
 from apache_beam.options.pipeline_options import PipelineOptions
 from pydantic import Field
 
+from tidemill.job.conf import expand
 from tidemill.job.spec import Options
 from tidemill.run.container import Container
 from tidemill.run.work import Session, Work
-from tidemill.stream.feed import Batch, Input
+from tidemill.stream.feed import Input, feed_class
 
 # DirectRunner would try a download first, and one of its fallbacks loses records.
 LOCAL_RUNNER = "apache_beam.runners.portability.fn_api_runner.FnApiRunner"
-# A runner checkpoints between bundles, but the local one leaks a little with each.
-BUNDLE_S = 10
+# A runner checkpoints between turns, but the local one leaks a little with each.
+TURN_S, LOCAL_TURN_S = 1, 30
+# A runner deals elements out by hash, so it takes several to be sure that each worker has one.
+TURNS_PER_WORKER = 8
 ENDLESS = 1 << 62
 
 
@@ -27,17 +31,42 @@ class Beam(Container):
     class Params(Options):
         options: dict[str, Any] = Field({}, description="Beam's pipeline options.")
 
+    def __init__(self, params: dict[str, Any]) -> None:
+        super().__init__(expand(params))
+        self._options = {"runner": LOCAL_RUNNER, **self.params["options"]}
+        self._cancelled = threading.Event()
+
+    @property
+    def is_remote(self) -> bool:
+        return bool(self._options["runner"] != LOCAL_RUNNER)
+
     def run(self, work: Work, tasks: Sequence[str]) -> None:
-        with self._pipeline() as pipeline:
+        with beam.Pipeline(options=PipelineOptions([], **self._options)) as pipeline:
             pipeline | beam.Create(tasks) | "Perform" >> beam.ParDo(Perform(work))
 
     def stream(self, work: Work, input: Input) -> None:
-        with self._pipeline(streaming=True) as pipeline:
-            pipeline | beam.Create([0]) | "Follow" >> beam.ParDo(Follow(work, input))
+        options = {"max_bundle_size": 1, **self._options, "streaming": True}
+        workers = int(options.get("parallelism", 1)) if feed_class(input).is_shared else 1
+        turns = range(workers * TURNS_PER_WORKER if workers > 1 else 1)
+        follow = Follow(work, input, TURN_S if self.is_remote else LOCAL_TURN_S)
+        pipeline = beam.Pipeline(options=PipelineOptions([], **options))
+        pipeline | beam.Create(turns) | "Follow" >> beam.ParDo(follow)
+        result = pipeline.run()
+        while not beam.runners.PipelineState.is_terminal(result.state):
+            if self._cancelled.wait(1):
+                result.cancel()
+                return
+        result.wait_until_finish()
 
-    def _pipeline(self, **fixed: Any) -> Any:
-        options = {"runner": LOCAL_RUNNER, **self.params["options"], **fixed}
-        return beam.Pipeline(options=PipelineOptions([], **options))
+    def cancel(self) -> None:
+        """With checkpoints on, Flink keeps a finished source alive."""
+        self._cancelled.set()
+
+
+def _open_session(work: Work) -> Session:
+    if work.files:
+        sys.stdout = sys.stderr  # a worker pool never reads its pipe, so `print` would block
+    return Session(work)
 
 
 class Perform(beam.DoFn):  # type: ignore[misc]
@@ -45,7 +74,7 @@ class Perform(beam.DoFn):  # type: ignore[misc]
         self._work = work
 
     def setup(self) -> None:
-        self._session = Session(self._work)
+        self._session = _open_session(self._work)
 
     def process(self, task: str) -> None:
         self._session.perform(task)
@@ -55,15 +84,15 @@ class Perform(beam.DoFn):  # type: ignore[misc]
 
 
 class Batches(beam.RestrictionProvider):  # type: ignore[misc]
-    """Numbers a reader's batches without end. Its true position lives with the feed."""
+    """Numbers batches without end. The true position lives with the feed."""
 
-    def initial_restriction(self, share: int) -> Any:
+    def initial_restriction(self, turn: int) -> Any:
         return OffsetRange(0, ENDLESS)
 
     def create_tracker(self, restriction: Any) -> Any:
         return Unbounded(restriction)
 
-    def restriction_size(self, share: int, restriction: Any) -> int:
+    def restriction_size(self, turn: int, restriction: Any) -> int:
         return 1
 
 
@@ -79,29 +108,48 @@ class Unbounded(OffsetRestrictionTracker):  # type: ignore[misc]
 TRACKER = beam.DoFn.RestrictionParam(Batches())
 
 
-class Follow(beam.DoFn):  # type: ignore[misc]
-    """Reads, writes and commits in one stage: runners finalize a bundle before later stages run."""
-
+class Reader:
     def __init__(self, work: Work, input: Input) -> None:
+        with ExitStack() as stack:
+            self.session = stack.enter_context(_open_session(work))
+            self.batches = stack.enter_context(self.session.read(input))
+            self.stack = stack.pop_all()
+
+
+# By attempt, and for the whole process: a runner may give the next turn to another DoFn instance.
+_resting: dict[str, list[Reader]] = {}
+_ended: set[str] = set()
+
+
+class Follow(beam.DoFn):  # type: ignore[misc]
+    """Reads, writes and commits in one stage: runners finalize a bundle before later stages run.
+
+    Each element is a turn that comes round for ever, and any free reader may take it.
+    """
+
+    def __init__(self, work: Work, input: Input, turn_s: float) -> None:
         self._work = work
         self._input = input
-
-    def setup(self) -> None:
-        self._readers: dict[int, tuple[ExitStack, Session, Iterator[Batch]]] = {}
+        self._turn_s = turn_s
 
     @beam.DoFn.unbounded_per_element()  # type: ignore[untyped-decorator]
-    def process(self, share: int, tracker: Any = TRACKER) -> Iterator[int]:
-        stack, session, batches = (
-            self._readers.pop(share) if share in self._readers else self._open(share)
-        )
-        number, pause = tracker.current_restriction().start, time.monotonic() + BUNDLE_S
-        with stack:
+    def process(self, turn: int, tracker: Any = TRACKER) -> Iterator[int]:
+        attempt, reader = self._work.attempt, None
+        with suppress(IndexError):
+            reader = _resting.setdefault(attempt, []).pop()
+        if not reader and attempt in _ended:
+            tracker.try_claim(ENDLESS)
+            return
+        reader = reader or Reader(self._work, self._input)
+        number, pause = tracker.current_restriction().start, time.monotonic() + self._turn_s
+        with reader.stack:
             while tracker.try_claim(number):
-                if (batch := next(batches, None)) is None:
+                if (batch := next(reader.batches, None)) is None:
+                    _ended.add(attempt)
                     tracker.try_claim(ENDLESS)
                     return
                 if batch.changes:
-                    session.writer.apply(batch.changes)
+                    reader.session.writer.apply(batch.changes)
                     yield len(batch.changes)
                 if batch.commit:
                     batch.commit()
@@ -109,15 +157,5 @@ class Follow(beam.DoFn):  # type: ignore[misc]
                 if time.monotonic() > pause:
                     tracker.defer_remainder()
                     break
-            self._readers[share] = stack.pop_all(), session, batches
-
-    def teardown(self) -> None:
-        for stack, _, _ in self._readers.values():
-            stack.close()
-
-    def _open(self, share: int) -> tuple[ExitStack, Session, Iterator[Batch]]:
-        with ExitStack() as stack:
-            session = stack.enter_context(Session(self._work))
-            input = msgspec.structs.replace(self._input, share=share)
-            batches = stack.enter_context(session.read(input))
-            return stack.pop_all(), session, batches
+            reader.stack = reader.stack.pop_all()
+        _resting[attempt].append(reader)

@@ -1,12 +1,22 @@
 """Hadoop Streaming through mrjob: a map-only job for each pass."""
 
+import math
 import subprocess
 import sys
 import tempfile
+import uuid
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
+
+from pydantic import Field
 
 from tidemill import TidemillError
+from tidemill.formats.files import Entry, hdfs, is_url
+from tidemill.job.conf import expand
+from tidemill.job.spec import Options
+from tidemill.run import environment
 from tidemill.run.container import Container
 from tidemill.run.work import Work
 
@@ -14,23 +24,93 @@ from . import mapper
 
 
 class Hadoop(Container):
+    class Params(Options):
+        scratch: str | None = Field(None, description="A folder on HDFS. Set it to run on YARN.")
+        home: str | None = Field(None, description="Hadoop's folder, if mrjob cannot find it.")
+        python: str = Field(environment.PYTHON, description="The nodes' Python.")
+        maps: int = Field(200, gt=0, description="Most map tasks in one job.")
+        properties: dict[str, str | int | bool] = Field({}, description="Hadoop properties.")
+
+    def __init__(self, params: dict[str, Any]) -> None:
+        super().__init__(expand(params))
+        self._scratch = (self.params["scratch"] or "").rstrip("/")
+        self._extras = ["hadoop"]
+        self._archive = ""
+        self._removals = ExitStack()
+
+    @property
+    def is_remote(self) -> bool:
+        return bool(self._scratch)
+
+    def share(self, files: Sequence[Entry], name: str) -> dict[str, str]:
+        self._extras += environment.extras_for(files)
+        local = [file.path for file in files if self.is_remote and not is_url(file.path)]
+        folder = f"{self._scratch}/snapshots/{name}"
+        copies = {path: self._upload(path, f"{folder}/{n}") for n, path in enumerate(local)}
+        if copies:
+            system, path = hdfs(folder)
+            self._removals.callback(system.rm, path, recursive=True)
+        return copies
+
     def run(self, work: Work, tasks: Sequence[str]) -> None:
         with tempfile.TemporaryDirectory(prefix="tidemill-") as name:
             folder = Path(name)
             (folder / "work.json").write_text(work.encode(), encoding="utf-8")
             (folder / "tasks").write_text("".join(f"{task}\n" for task in tasks), encoding="utf-8")
-            command = [sys.executable, "-m", mapper.__name__, "--no-conf", "--work", "work.json"]
-            command += [
-                "--runner",
-                "local",
-                "--no-bootstrap-mrjob",
-                "--local-tmp-dir",
-                name,
-                "tasks",
-            ]
+            command = [sys.executable, "-m", mapper.__name__, "--no-conf", "--no-bootstrap-mrjob"]
+            command += ["--work", "work.json", "--local-tmp-dir", name, "--no-cat-output", "tasks"]
+            command += self._on_yarn(work, len(tasks)) if self.is_remote else ["--runner", "local"]
             # A session of its own keeps Ctrl-C from the tasks, which finish their batch first.
             result = subprocess.run(
                 command, cwd=folder, capture_output=True, text=True, start_new_session=True
             )
         if result.returncode:
-            raise TidemillError("\n".join(["mrjob failed:", *result.stderr.splitlines()[-20:]]))
+            raise TidemillError("\n".join(["mrjob failed:", *result.stderr.splitlines()[-30:]]))
+
+    def close(self) -> None:
+        self._removals.close()
+
+    def _on_yarn(self, work: Work, tasks: int) -> list[str]:
+        job = work.load_job()
+        if not self._archive:
+            packed = environment.pack(job, work.store, self._extras)
+            self._archive = self._upload(str(packed), f"{self._scratch}/envs/{packed.name}")
+        properties = {
+            "mapreduce.job.name": f"tidemill {job.name}",
+            "mapreduce.input.lineinputformat.linespermap": math.ceil(tasks / self.params["maps"]),
+            "mapreduce.job.cache.archives": f"{self._archive}#{environment.FOLDER}",
+            "stream.map.input.ignoreKey": True,
+            **self.params["properties"],
+        }
+        options = [
+            "--runner",
+            "hadoop",
+            "--hadoop-tmp-dir",
+            f"{self._scratch}/jobs",
+            "--no-read-logs",
+        ]
+        options += ["--python-bin", self.params["python"], "--cleanup", "ALL"]
+        options += ["--cmdenv", f"PYTHONPATH={environment.FOLDER}"]
+        options += [f"--jobconf={name}={value}" for name, value in properties.items()]
+        if self.params["home"]:
+            home = Path(self.params["home"]).expanduser()
+            if not (jar := next(home.rglob("hadoop-streaming*[0-9g].jar"), None)):
+                raise TidemillError(f"{home} holds no Hadoop Streaming jar; is hadoop.home right?")
+            options += [
+                "--hadoop-bin",
+                str(home / "bin/hadoop"),
+                "--hadoop-streaming-jar",
+                str(jar),
+            ]
+        return options
+
+    def _upload(self, local: str, url: str) -> str:
+        """A file appears under its name only when it is whole, so one that is there can stay."""
+        system, path = hdfs(url)
+        try:
+            if not system.exists(path):
+                system.put_file(local, partial := f"{path}.{uuid.uuid4().hex}")
+                system.mv(partial, path)
+        except OSError as error:
+            raise TidemillError(f"cannot write to {self._scratch}: {error}") from None
+        return url

@@ -14,6 +14,7 @@ from tidemill.run.work import Session, Work
 class Pass(MRJob):  # type: ignore[misc]
     INPUT_PROTOCOL = BytesValueProtocol
     OUTPUT_PROTOCOL = BytesValueProtocol
+    HADOOP_INPUT_FORMAT = "org.apache.hadoop.mapred.lib.NLineInputFormat"
 
     def configure_args(self) -> None:
         super().configure_args()
@@ -27,10 +28,13 @@ class Pass(MRJob):  # type: ignore[misc]
 
     def mapper(self, _: None, line: bytes) -> Iterator[Any]:
         try:
-            self.session.perform(line.decode())
+            # Hadoop kills a task that stays silent for ten minutes.
+            counts = self.session.perform(line.decode(), lambda: self.set_status("working"))
         except BaseException:
             self.session.close()  # mrjob skips mapper_final after an error
             raise
+        for name in "read", "written":
+            self.increment_counter("tidemill", name, counts[name])
         return iter(())
 
     def mapper_final(self) -> None:

@@ -7,12 +7,11 @@ from pathlib import Path
 
 from tidemill import load_job, open_store
 from tidemill.dump import passes
-from tidemill.job.conf import Tuning
+from tidemill.job.conf import Conf
 from tidemill.protocol.rows import Rows
 from tidemill.protocol.state import State
 from tidemill.run.driver import Driver
 from tidemill.run.site import Site
-from tidemill.stream.feed import Input
 
 ROOT = Path(__file__).parent.parent
 CATALOG = ROOT / "jobs" / "catalog"
@@ -32,7 +31,7 @@ def write(folder, **files):
 def driver(job, location, **tuning):
     job = load_job(job)
     with open_store(location) as store, closing(Site(job).container("local")) as container:
-        yield Driver(State(job, store), container, Tuning(**tuning))
+        yield Driver(State(job, store), container, Conf(worker=tuning))
 
 
 def full(job, location, folder, as_of=None, allow_deletes=False, **tuning):
@@ -47,7 +46,7 @@ def rebuild(job, location, **tuning):
 
 def stream(job, location, input, format="debezium", **tuning):
     with driver(job, location, **tuning) as each:
-        return each.stream(Input(str(input), format, until_idle=True))
+        return each.stream(str(input), format, until_idle=True)
 
 
 def table(job, location, name=None):

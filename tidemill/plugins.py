@@ -1,4 +1,4 @@
-"""Executors, stores and containers, ours included, are found through entry points."""
+"""Executors, stores, feeds and containers, ours included, are found through entry points."""
 
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points

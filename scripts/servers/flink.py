@@ -1,5 +1,6 @@
 """A Flink session cluster, Beam's job server in front of it, and a pool of Python workers."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -54,7 +55,9 @@ def start() -> None:
         return java(home, jars, heap, scratch, f"org.apache.{main}", *arguments)
 
     conf = "--configDir", str(home)
-    JOB_MANAGER.start(daemon("512m", "flink.runtime.entrypoint.StandaloneSessionClusterEntrypoint", *conf))
+    JOB_MANAGER.start(
+        daemon("512m", "flink.runtime.entrypoint.StandaloneSessionClusterEntrypoint", *conf)
+    )
     TASK_MANAGER.start(daemon("768m", "flink.runtime.taskexecutor.TaskManagerRunner", *conf))
     JOB_SERVER.start(
         daemon(
@@ -67,4 +70,5 @@ def start() -> None:
         )
     )
     pool = Path(__file__).with_name("worker_pool.py")
-    WORKER_POOL.start([sys.executable, "-P", pool, f"{HOST}:{WORKER_POOL.port}"])
+    path = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}  # it runs `python`
+    WORKER_POOL.start([sys.executable, "-P", pool, f"{HOST}:{WORKER_POOL.port}"], path)

@@ -54,7 +54,9 @@ def start() -> None:
     _lay_out(home, jars)
 
     def daemon(main: str, *arguments: str) -> list[str]:
-        return java(home / "conf", jars, "512m", QUICK_START, f"org.apache.hadoop.{main}", *arguments)
+        return java(
+            home / "conf", jars, "512m", QUICK_START, f"org.apache.hadoop.{main}", *arguments
+        )
 
     name_node = "hdfs.server.namenode.NameNode"
     if not (home / "data" / "dfs" / "name").exists():
@@ -69,7 +71,9 @@ def start() -> None:
     DATA_NODE.start(daemon("hdfs.server.datanode.DataNode"), env)
     RESOURCE_MANAGER.start(daemon("yarn.server.resourcemanager.ResourceManager"), env)
     NODE_MANAGER.start(daemon("yarn.server.nodemanager.NodeManager"), env)
-    NODE_MANAGER.wait_until(lambda: _ask(8088, "ws/v1/cluster/metrics")["clusterMetrics"]["activeNodes"])
+    NODE_MANAGER.wait_until(
+        lambda: _ask(8088, "ws/v1/cluster/metrics")["clusterMetrics"]["activeNodes"]
+    )
     state = "jmx?qry=Hadoop:service=NameNode,name=FSNamesystemState"
     DATA_NODE.wait_until(lambda: _ask(9870, state)["beans"][0]["NumLiveDataNodes"])
 

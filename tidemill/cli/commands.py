@@ -19,7 +19,6 @@ from tidemill.protocol.rows import Rows
 from tidemill.protocol.state import State
 from tidemill.run.driver import Driver
 from tidemill.run.site import Site
-from tidemill.stream.feed import Input
 
 app = typer.Typer(
     help="Run one job as a full dump and as a stream, and get the same table.",
@@ -39,7 +38,7 @@ On = Annotated[str, typer.Option(help="The container: local, hadoop, spark or be
 @app.command()
 def full(
     job: JobPath,
-    input: Annotated[str, typer.Option(help="A folder with a file or a folder for each source.")],
+    input: Annotated[str, typer.Option(help="A folder, hdfs://HOST/PATH or mysql://USER@HOST/DB.")],
     as_of: Annotated[
         str | None, typer.Option(help="Log position of the first change that the snapshot lacks.")
     ] = None,
@@ -57,17 +56,29 @@ def full(
 @app.command()
 def stream(
     job: JobPath,
-    input: Annotated[str, typer.Option(help="A file of changes, or a folder of such files.")],
+    input: Annotated[
+        str, typer.Option(help="A file, a folder, kafka://HOST:PORT/TOPIC or mysql://USER@HOST/DB.")
+    ],
     format: Annotated[str, typer.Option(help="The format of the changes.")] = "debezium",
     until_idle: Annotated[
         bool, typer.Option("--until-idle", help="End when there is nothing more to read.")
+    ] = False,
+    from_start: Annotated[
+        bool, typer.Option("--from-start", help="Forget the positions, and read all that is there.")
     ] = False,
     on: Annotated[str, typer.Option(help="The container: local or beam.")] = "local",
     conf: Conf = None,
     store: Store = None,
 ) -> None:
     """Keep the tables current from a log of changes."""
-    _drive("stream", job, on, conf, store, lambda d: d.stream(Input(input, format, until_idle)))
+
+    def follow(driver: Driver) -> Counter[str]:
+        if from_start:
+            driver.state.join()
+            driver.state.forget_positions()
+        return driver.stream(input, format, until_idle)
+
+    _drive("stream", job, on, conf, store, follow)
 
 
 @app.command()
@@ -153,7 +164,7 @@ def _drive(
         site.store(location) as store,
         terminal.progress() as show,
     ):
-        counts = action(Driver(State(job, store), container, site.conf.worker, stop, show))
+        counts = action(Driver(State(job, store), container, site.conf, stop, show))
     seconds = time.monotonic() - started
     print(
         f"{command} of {job.name}: {terminal.describe(counts)} in {seconds:.1f} s", file=sys.stderr

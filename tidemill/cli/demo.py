@@ -13,7 +13,6 @@ from tidemill.protocol.rows import Rows
 from tidemill.protocol.state import State
 from tidemill.run.driver import Driver
 from tidemill.run.site import Site
-from tidemill.stream.feed import Input
 
 
 def run_demo() -> None:
@@ -32,8 +31,8 @@ def run_demo() -> None:
         before = {row["id"]: row for row in rows.export(streamed)}
 
         print("2. A stream of the changes since then: shuffled, and some of them twice")
-        changes = Input(str(sample / "changes-shuffled.jsonl"), until_idle=True)
-        print(f"   {describe(driver.stream(changes))}")
+        changes = str(sample / "changes-shuffled.jsonl")
+        print(f"   {describe(driver.stream(changes, until_idle=True))}")
         after = {row["id"]: row for row in rows.export(streamed)}
         key = next(key for key in after if before.get(key, after[key]) != after[key])
         for field, value in after[key].items():

@@ -15,6 +15,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeEl
 Show = Callable[[str, Counter[str], float | None], None]
 LOG_EVERY_S = 10
 LABELS = {
+    "copied": "rows copied",
     "read": "records read",
     "changes": "changes applied",
     "stale": "older than the snapshot",

@@ -1,11 +1,15 @@
 """The order of a dump's passes, its guards, and how it resumes."""
 
 import hashlib
+import tempfile
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 
 import msgspec
 
+from tidemill import plugins
 from tidemill.dump.tasks import Build, Compare, Count, Load, Prune, Task
 from tidemill.errors import InputError, StepError, TidemillError
 from tidemill.formats.snapshot import Part, Snapshot, read_part
@@ -35,12 +39,32 @@ def full(
     driver: Driver, folder: str, as_of: str | None = None, allow_deletes: bool = False
 ) -> Counter[str]:
     """Make the tables what the snapshot, and every change known to be later, give."""
+    with open_snapshot(driver, folder) as snapshot:
+        return _full(driver, snapshot, as_of, allow_deletes)
+
+
+@contextmanager
+def open_snapshot(driver: Driver, location: str) -> Iterator[Snapshot]:
+    if not location.startswith("mysql://"):
+        yield Snapshot(driver.state.job, location)
+        return
+    with tempfile.TemporaryDirectory(prefix="tidemill-") as folder:
+        feed = plugins.load("feed", "mysql")
+        for counts in feed.snapshot(driver.input(location), driver.state, Path(folder)):
+            driver.show("copy", counts, None)
+            if driver.stop.is_set():
+                raise Stopped("stopped before the end of the copy")
+        yield Snapshot(driver.state.job, folder)
+
+
+def _full(
+    driver: Driver, snapshot: Snapshot, as_of: str | None, allow_deletes: bool
+) -> Counter[str]:
     state, job = driver.state, driver.state.job
-    snapshot = Snapshot(job, folder)
     position, manifest = snapshot.position(as_of), snapshot.manifest()
-    parts = list(snapshot.parts(driver.tuning.task_bytes))
     _check_floor(state, position)
-    dump = _Dump(driver, "full", [position, snapshot.signature()])
+    parts = driver.parts(snapshot)
+    dump = _Dump(driver, "full", [position, snapshot.all_files()])
     stamp = state.view().generation + version(job.epoch, position, dump.run)
 
     counts = dump.do("load", [Load(part, stamp) for part in parts])
@@ -163,11 +187,11 @@ def _check_counts(
 
 def _place(driver: Driver, snapshot: Snapshot, error: StepError) -> str:
     """Find the line of the root that a step failed on. Mirrors do not keep it, so search."""
-    paths = snapshot.files.get(error.source, []) if error.key else []
-    if sum(path.stat().st_size for path in paths) <= MAX_SEARCHED_BYTES:
-        for path in paths:
+    files = snapshot.files.get(error.source, []) if error.key else []
+    if sum(file.size for file in files) <= MAX_SEARCHED_BYTES:
+        for path, *_ in files:
             source = driver.state.job.sources[error.source]
-            with read_part(source, Part(source.name, str(path))) as records:
+            with read_part(source, Part(source.name, path)) as records:
                 if any(source.key.of(raw) == error.key for raw in records):
                     return f"{path}:{records.line()}: "
     return ""

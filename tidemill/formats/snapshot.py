@@ -2,15 +2,16 @@
 
 import gzip
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
-from typing import IO, Any, cast
+from pathlib import Path, PurePath
+from typing import IO, cast
 
 import msgspec
 
 from tidemill.errors import InputError, unknown
 from tidemill.formats.delimited import Delimited
+from tidemill.formats.files import Entry, entries, is_url, open_file
 from tidemill.formats.jsonl import JsonLines
 from tidemill.job.model import Job, Source
 from tidemill.protocol.change import Position, parse_position
@@ -25,15 +26,21 @@ class Part(msgspec.Struct, frozen=True):
     path: str
     start: int = 0
     stop: int | None = None
+    copy: str = ""
+    """Where a task finds the file, if it cannot reach `path`."""
 
 
 class Snapshot:
     def __init__(self, job: Job, folder: str) -> None:
         self._job = job
-        self._folder = Path(folder).resolve()
-        if not self._folder.is_dir():
-            raise InputError(f"{folder}: expected a folder with a file for each source")
-        self.files: dict[str, list[Path]] = {}
+        self._folder = folder.rstrip("/") if is_url(folder) else str(Path(folder).resolve())
+        try:
+            self._entries = {entry.name: entry for entry in entries(self._folder)}
+        except (FileNotFoundError, NotADirectoryError):
+            raise InputError(f"{folder}: expected a folder with a file for each source") from None
+        except OSError as error:
+            raise InputError(f"{folder}: {error}") from None
+        self.files: dict[str, list[Entry]] = {}
         problems = []
         for source in job.sources.values():
             try:
@@ -46,62 +53,67 @@ class Snapshot:
 
     def position(self, as_of: str | None) -> Position:
         if as_of is None:
-            if not (file := self._folder / "_as_of").exists():
+            if (note := self._read("_as_of")) is None:
                 raise InputError(
                     f"{self._folder} has no _as_of: give --as-of the log position of the first "
                     "change that the snapshot lacks, or 0 if it comes before every change"
                 )
-            as_of = file.read_text(encoding="utf-8-sig", errors="replace")
+            as_of = note.decode("utf-8-sig", errors="replace")
         return parse_position(as_of, self._job.versions)
 
     def manifest(self) -> dict[str, int]:
         """Return the number of rows that each source should have, as far as the folder says."""
-        if not (file := self._folder / "_counts.json").exists():
-            return {}
         try:
-            return msgspec.json.decode(file.read_bytes(), type=dict[str, int])
+            return msgspec.json.decode(self._read("_counts.json") or b"{}", type=dict[str, int])
         except msgspec.DecodeError as error:
-            raise InputError(f'{file}: expected {{"SOURCE": ROWS, ...}}: {error}') from None
+            raise InputError(f'_counts.json: expected {{"SOURCE": ROWS, ...}}: {error}') from None
 
-    def signature(self) -> list[Any]:
-        """Changes whenever a file does."""
-        paths = [path for paths in self.files.values() for path in paths]
-        return [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+    def all_files(self) -> list[Entry]:
+        return sorted({file for files in self.files.values() for file in files})
 
-    def parts(self, size: int) -> Iterator[Part]:
-        for source, paths in self.files.items():
-            for path in paths:
+    def parts(self, size: int, copies: Mapping[str, str]) -> Iterator[Part]:
+        for source, files in self.files.items():
+            for path, _, length, _ in files:
                 # In gzip, or in CSV with quoted line breaks, a record's start cannot be found.
                 if _kind(path) == "jsonl" and not _is_gzip(path):
-                    for start in range(0, path.stat().st_size, size):
-                        yield Part(source, str(path), start, start + size)
+                    for start in range(0, length, size):
+                        yield Part(source, path, start, start + size, copies.get(path, ""))
                 else:
-                    yield Part(source, str(path))
+                    yield Part(source, path, copy=copies.get(path, ""))
 
-    def _find(self, source: Source) -> list[Path]:
+    def _read(self, name: str) -> bytes | None:
+        if name not in self._entries:
+            return None
+        with open_file(self._entries[name].path) as file:
+            return file.read(1 << 20)
+
+    def _find(self, source: Source) -> list[Entry]:
         names = {
             source.name.lower(),
             source.upstream.lower(),
             source.upstream.lower().split(".")[-1],
         }
-        entries = _visible(self._folder.iterdir())
-        found = [entry for entry in entries if _stem(entry).lower() in names]
+        visible = _visible(self._entries.values())
+        found = [entry for entry in visible if _stem(entry).lower() in names]
         if not found:
-            raise InputError(f"{self._folder}: {unknown('file', source.name, map(_stem, entries))}")
+            raise InputError(f"{self._folder}: {unknown('file', source.name, map(_stem, visible))}")
         if len(found) > 1:
-            raise InputError(f"{' and '.join(map(str, found))} both hold {source.name}; keep one")
-        if found[0].is_file():
-            return found
-        return [path for path in _visible(found[0].rglob("*"), found[0]) if path.is_file()]
+            raise InputError(
+                f"{' and '.join(e.path for e in found)} both hold {source.name}; keep one"
+            )
+        return list(_walk(found[0]))
 
 
 @contextmanager
 def read_part(source: Source, part: Part) -> Iterator[JsonLines | Delimited]:
     """Open a part's raw records. An InputError in the block gains the file and the line."""
-    path = Path(part.path)
+    path = part.path
     kind = _kind(path)
     try:
-        with cast(IO[bytes], gzip.open(path) if _is_gzip(path) else path.open("rb")) as file:
+        with (
+            open_file(part.copy or path) as stored,
+            cast(IO[bytes], gzip.open(stored)) if _is_gzip(path) else stored as file,
+        ):
             reader = (
                 Delimited(file, source) if kind == "csv" else JsonLines(file, part.start, part.stop)
             )
@@ -116,39 +128,47 @@ def read_part(source: Source, part: Part) -> Iterator[JsonLines | Delimited]:
         raise InputError(f"{path}: {error}") from None
 
 
-def _check_fields(source: Source, paths: list[Path]) -> None:
+def _check_fields(source: Source, files: list[Entry]) -> None:
     """Writers of JSON may leave nulls out, but a field that no record has is a mistake."""
     seen: set[str] = set()
-    for path in paths:
-        with read_part(source, Part(source.name, str(path))) as records:
+    for file in files:
+        with read_part(source, Part(source.name, file.path)) as records:
             for raw in records:
                 seen |= raw.keys()
                 if seen >= source.types.keys():
                     return
     if seen:
         missing = next(field for field in source.types if field not in seen)
-        raise InputError(f"{paths[0]}: {unknown('field', missing, seen)}")
+        raise InputError(f"{files[0].path}: {unknown('field', missing, seen)}")
 
 
-def _visible(paths: Iterable[Path], folder: Path | None = None) -> list[Path]:
+def _visible(found: Iterable[Entry]) -> list[Entry]:
     """Leave out `_SUCCESS`, `.crc` files and the like."""
-    return sorted(
-        path
-        for path in paths
-        if not any(part[0] in "._" for part in path.relative_to(folder or path.parent).parts)
-    )
+    return [entry for entry in found if entry.name[:1] not in "._"]
 
 
-def _is_gzip(path: Path) -> bool:
-    return path.suffix.lower() == ".gz"
+def _walk(entry: Entry) -> Iterator[Entry]:
+    if entry.is_folder:
+        for inner in _visible(entries(entry.path)):
+            yield from _walk(inner)
+    else:
+        yield entry
 
 
-def _stem(path: Path) -> str:
-    return path.name if path.is_dir() else (path.with_suffix("") if _is_gzip(path) else path).stem
+def _is_gzip(path: str) -> bool:
+    return path.lower().endswith(".gz")
 
 
-def _kind(path: Path) -> str:
-    suffix = (path.with_suffix("") if _is_gzip(path) else path).suffix.lower()
+def _unzipped(path: str) -> PurePath:
+    return PurePath(path[:-3] if _is_gzip(path) else path)
+
+
+def _stem(entry: Entry) -> str:
+    return entry.name if entry.is_folder else _unzipped(entry.name).stem
+
+
+def _kind(path: str) -> str:
+    suffix = _unzipped(path).suffix.lower()
     if suffix not in KINDS:
         raise InputError(f"{path}: a snapshot file ends in {', '.join(KINDS)}, and then maybe .gz")
     return KINDS[suffix]

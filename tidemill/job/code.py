@@ -28,11 +28,16 @@ class Code:
         self._folder = folder.resolve()
         self.texts: dict[str, str] = {}
         """The source of each one that the steps name, or that those import."""
+        self.paths: list[Path] = []
+        self.imports: set[str] = set()
+        """The top-level names of all other modules that are named or imported."""
 
     def executor(self, use: str) -> type[Executor]:
         module_name, colon, name = use.partition(":")
         if not colon:
-            return as_executor(plugins.load("executor", use))
+            executor = as_executor(plugins.load("executor", use))
+            self.imports.add(plugins.installed("executor")[use].module.partition(".")[0])
+            return executor
         module = self._import(module_name)
         if not hasattr(module, name):
             own = [n for n, v in vars(module).items() if inspect.getmodule(v) is module]
@@ -67,9 +72,12 @@ class Code:
                 text = path.read_text(encoding="utf-8-sig")
                 tree = ast.parse(text, path.name)
                 self.texts[name] = text
+                self.paths.append(path)
                 for imported in _imports(tree, package or name.rpartition(".")[0]):
                     self._collect(imported)
                 return
+        if "." not in name and not base.is_dir():
+            self.imports.add(name)
 
     def _forget_others(self) -> None:
         """Two jobs in one process may each have a `steps`, and one job may have been edited."""

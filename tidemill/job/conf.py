@@ -1,7 +1,12 @@
 """What a site profile may say: all that differs between a laptop and a cluster."""
 
+import os
+import re
+from typing import Any
+
 from pydantic import BaseModel, Field
 
+from tidemill.errors import TidemillError
 from tidemill.job.spec import Options
 
 
@@ -20,3 +25,18 @@ class Conf(BaseModel, extra="allow", frozen=True):
 
     store: str | None = Field(None, description="A folder, or hbase://HOST:PORT/PREFIX.")
     worker: Tuning = Tuning()
+    kafka: dict[str, Any] = Field({}, description="Settings of librdkafka's consumer.")
+    mysql: dict[str, Any] = Field({}, description="Arguments of PyMySQL's connect.")
+
+
+def expand(value: Any) -> Any:
+    """Fill in each ${NAME} or ${NAME:-default}. Do it at the last moment: it may be a secret."""
+
+    def fill(match: re.Match[str]) -> str:
+        if (found := os.environ.get(match[1]) or match[2]) is None:
+            raise TidemillError(f"the profile needs the environment variable {match[1]}")
+        return found
+
+    if isinstance(value, dict):
+        return {name: expand(inner) for name, inner in value.items()}
+    return re.sub(r"\$\{(\w+)(?::-([^}]*))?\}", fill, value) if isinstance(value, str) else value

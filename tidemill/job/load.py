@@ -36,6 +36,7 @@ def load_job(path: str | Path) -> Job:
         if isinstance(raw, dict):
             chains[root] = ChainChecker(document, code, sources, tables, root).check(raw)
     _check_written(document, tables, chains)
+    data = _data_files(document, spec.files if spec else [])
     document.raise_problems()
 
     assert spec
@@ -48,7 +49,9 @@ def load_job(path: str | Path) -> Job:
         sources=checked,
         tables={name: table for name, table in tables.items() if table},
         chains={root: Chain(checked[root], steps) for root, steps in chains.items()},
-        logic=_digest(spec, code),
+        logic=_digest(spec, code, data),
+        files=(file.resolve(), *code.paths, *data),
+        imports=frozenset(code.imports | set(spec.requires)),
     )
 
 
@@ -115,7 +118,22 @@ def _check_written(
         document.report(("tables", name), message, at_key=True)
 
 
-def _digest(spec: JobSpec, code: Code) -> str:
+def _data_files(document: Document, patterns: Iterable[str]) -> list[Path]:
+    folder, found = document.path.parent.resolve(), set()
+    for index, pattern in enumerate(patterns):
+        inside = Path(pattern).parts and not (pattern.startswith("/") or ".." in pattern)
+        if not (
+            files := [path for path in folder.glob(pattern) if path.is_file()] if inside else []
+        ):
+            document.report(("files", index), f"no file in the job's folder matches {pattern!r}")
+        found.update(files)
+    return sorted(found)
+
+
+def _digest(spec: JobSpec, code: Code, data: Iterable[Path]) -> str:
     fields = {name: source["fields"] for name, source in spec.sources.items()}
     text = json.dumps([fields, spec.tables, spec.chains, sorted(code.texts.items())], default=str)
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+    digest = hashlib.sha256(text.encode())
+    for path in data:
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]

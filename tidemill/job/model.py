@@ -77,7 +77,10 @@ class Job:
     tables: dict[str, Table]
     chains: dict[str, Chain]
     logic: str
-    """A digest of everything that decides the output: the file and the job's own modules."""
+    """A digest of everything that decides the output: the file, its modules and its data files."""
+    files: tuple[Path, ...]
+    imports: frozenset[str]
+    """The top-level modules from elsewhere that its executors come from or import."""
 
     @property
     def indexes(self) -> list[tuple[str, tuple[str, ...]]]:

@@ -54,6 +54,8 @@ class JobSpec(Options):
     name: Name = Field(description="Names the job's state in the store.")
     versions: Literal["binlog", "lsn"] = Field("binlog", description="What orders the changes.")
     epoch: int = Field(0, ge=0, lt=1 << 16, description="Raised when log positions start again.")
+    files: list[str] = Field([], description="Patterns for data files that the executors read.")
+    requires: list[str] = Field([], description="Modules that are imported out of plain sight.")
     sources: dict[Name, Any] = Field(min_length=1)
     tables: dict[Name, Any] = Field(min_length=1)
     chains: dict[str, dict[Name, Any]] = Field(min_length=1)

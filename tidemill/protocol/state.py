@@ -95,7 +95,7 @@ class State:
             keys = stored.keys | ours.keys
             ours = msgspec.structs.replace(ours, holds=holds, keys=keys, generation=generation)
         else:
-            self.note("id", uuid.uuid4().hex[:12].encode())
+            self.forget_positions()
         self.store.put(self.table, {ROW: {b"format": FORMAT, b"job": msgspec.json.encode(ours)}})
 
     def raise_floors(self, stamp: bytes) -> None:
@@ -112,6 +112,9 @@ class State:
         stored = _decode(cells)
         assert stored
         return f"{cells[b'id'].decode()}-{stored.generation}"
+
+    def forget_positions(self) -> None:
+        self.note("id", uuid.uuid4().hex[:12].encode())
 
     def note(self, name: str, value: bytes) -> None:
         self.store.put(self.table, {ROW: {name.encode(): value}})

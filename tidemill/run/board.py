@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from tidemill.errors import StepError, TidemillError
+from tidemill.errors import StepError, StoreError, TidemillError
 from tidemill.protocol.state import State
 
 BEAT_S = 0.25
@@ -21,6 +21,8 @@ class Report(msgspec.Struct, frozen=True):
     error: str = ""
     source: str = ""
     key: bytes = b""
+    ended: bool = False
+    """A reader has ended, and starting it again would not help."""
 
 
 class Board:
@@ -42,13 +44,17 @@ class Board:
                 raise Stopped("stopped")
             self._next_beat = time.monotonic() + BEAT_S
 
-    def report(self, name: str, counts: Counter[str], error: Exception | None = None) -> None:
-        report = Report(dict(+counts))
+    def report(
+        self, name: str, counts: Counter[str], error: Exception | None = None, ended: bool = False
+    ) -> None:
+        report = Report(dict(+counts), ended=ended)
         if isinstance(error, StepError):
-            report = Report(report.counts, str(error), error.source, error.key)
+            report = Report(report.counts, str(error), error.source, error.key, ended=True)
         elif error:
             kind = "" if isinstance(error, TidemillError) else f"{type(error).__name__}: "
-            report = Report(report.counts, f"{kind}{error}")
+            report = Report(
+                report.counts, f"{kind}{error}", ended=not isinstance(error, StoreError)
+            )
         if (name, report) != self._last:
             self._write(self._live, name, report)
             self._last = name, report

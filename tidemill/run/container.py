@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 from pydantic import BaseModel
 
 from tidemill.errors import TidemillError
+from tidemill.formats.files import Entry
 from tidemill.job.spec import Options
 from tidemill.run.work import Work
 from tidemill.stream.feed import Input
@@ -19,6 +20,18 @@ class Container(ABC):
     def __init__(self, params: dict[str, Any]) -> None:
         self.params = params
 
+    @property
+    def is_remote(self) -> bool:
+        """Tasks run on other machines, so their work carries the job's files."""
+        return False
+
+    def share(self, files: Sequence[Entry], name: str) -> dict[str, str]:
+        """Put a snapshot's files in reach of tasks, and return the place of each that was copied.
+
+        The places must follow from `name` alone, or an interrupted dump could not resume.
+        """
+        return {}
+
     @abstractmethod
     def run(self, work: Work, tasks: Sequence[str]) -> None:
         """Call `Session(work).perform(task)` at least once for each task, in any order."""
@@ -27,5 +40,8 @@ class Container(ABC):
         """Apply and commit the batches of `Session(work).read(input)` until they end."""
         raise TidemillError("this container runs only dumps: stream with --on local or --on beam")
 
+    def cancel(self) -> None:  # noqa: B027
+        """Make `stream` return, if the engine would wait on after its readers have ended."""
+
     def close(self) -> None:  # noqa: B027
-        """Release the engine."""
+        """Release the engine, and remove the copies."""

@@ -1,60 +1,113 @@
 """Run a container in the background, and watch it."""
 
+import hashlib
+import math
 import threading
+import time
 import uuid
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import msgspec
+
 from tidemill.errors import StepError, TidemillError, unknown
-from tidemill.job.conf import Tuning
+from tidemill.formats.files import is_url
+from tidemill.formats.snapshot import Part, Snapshot
+from tidemill.job.conf import Conf, Tuning
 from tidemill.protocol.state import State
 from tidemill.run.board import Board, Report, Stopped, total
 from tidemill.run.container import Container
 from tidemill.run.work import Work
-from tidemill.stream.feed import FORMATS, Input
+from tidemill.stream.feed import FORMATS, Input, feed_class
 
 WATCH_S = 0.25
+GRACE_S = 15
+"""How long the other readers get once one has ended. A killed one never reports."""
 
 
 @dataclass
 class Driver:
     state: State
     container: Container
-    tuning: Tuning = field(default_factory=Tuning)
+    conf: Conf = field(default_factory=Conf)
     stop: threading.Event = field(default_factory=threading.Event)
     """Set it, and tasks finish their batch and end."""
     show: Callable[[str, Counter[str], float | None], None] = lambda *progress: None
     """Called now and then with the stage, its figures, and the part of it that is done."""
 
-    def stream(self, input: Input) -> Counter[str]:
-        if input.format not in FORMATS:
-            raise TidemillError(unknown("format", input.format, FORMATS))
-        input = Input(str(Path(input.location).resolve()), input.format, input.until_idle)
+    @property
+    def tuning(self) -> Tuning:
+        return self.conf.worker
+
+    def input(self, location: str, format: str = "debezium", until_idle: bool = False) -> Input:
+        if format not in FORMATS:
+            raise TidemillError(unknown("format", format, FORMATS))
+        if not is_url(location):
+            return Input(str(Path(location).resolve()), format, until_idle)
+        settings = {"kafka": self.conf.kafka, "mysql": self.conf.mysql}
+        return Input(location, format, until_idle, settings.get(location.partition(":")[0], {}))
+
+    def parts(self, snapshot: Snapshot) -> list[Part]:
+        files = snapshot.all_files()
+        name = msgspec.json.encode([self.state.store.location, self.state.job.name, files])
+        copies = self.container.share(files, hashlib.sha256(name).hexdigest()[:16])
+        return list(snapshot.parts(self.tuning.task_bytes, copies))
+
+    def stream(
+        self, location: str, format: str = "debezium", until_idle: bool = False
+    ) -> Counter[str]:
+        input, work = self.input(location, format, until_idle), self._work(0)
+        feed_class(input)  # a missing extra is reported here, and not by the engine
         self.state.join()
-        work = self._work(0)
-        return total(self._watch("stream", work, (), lambda: self.container.stream(work, input)))
+        board, deadline = Board(self.state, work.attempt, work.run), math.inf
+        outcome = _in_background(lambda: self.container.stream(work, input))
+        for reports, _ in self._watch(board, outcome, ()):
+            self.show("stream", total(reports), None)
+            if any(report.ended for report in reports):
+                if deadline == math.inf:
+                    board.stop()
+                    deadline = time.monotonic() + GRACE_S
+                if all(report.ended for report in reports) or time.monotonic() > deadline:
+                    self.container.cancel()
+        _raise_error(reports if outcome.exception() else [r for r in reports if r.ended], outcome)
+        return total(reports)
 
     def run(self, stage: str, run: int, tasks: dict[str, str]) -> Counter[str]:
         """Do those of the named tasks that this run has not finished, and total all of them."""
         work = self._work(run)
-        _, done = Board(self.state, work.attempt, run).read()
-        todo = [task for name, task in tasks.items() if name not in done]
-        if not todo:
+        board = Board(self.state, work.attempt, run)
+        _, done = board.read()
+        if not (todo := [task for name, task in tasks.items() if name not in done]):
             return total(done[name] for name in tasks)
-        return total(self._watch(stage, work, tasks, lambda: self.container.run(work, todo)))
+        outcome = _in_background(lambda: self.container.run(work, todo))
+        for reports, finished in self._watch(board, outcome, tasks):
+            self.show(stage, total(reports), finished / len(tasks))
+        if outcome.exception() or finished < len(tasks):
+            _raise_error(reports, outcome)
+            if self.stop.is_set():
+                raise Stopped("stopped before the end: the same command resumes from here")
+            raise TidemillError(f"the container left {stage} tasks undone")
+        return total(reports)
 
     def _work(self, run: int) -> Work:
-        job, store = self.state.job, self.state.store
-        return Work(str(job.path), store.location, dict(self.tuning), uuid.uuid4().hex, run)
+        job, location = self.state.job, self.state.store.location
+        work = Work(str(job.path), location, dict(self.tuning), uuid.uuid4().hex, run)
+        if not self.container.is_remote:
+            return work
+        if not is_url(location):
+            raise TidemillError(
+                "a cluster cannot reach an embedded store: give --store hbase://..."
+            )
+        files = [(str(path.relative_to(job.path.parent)), path.read_bytes()) for path in job.files]
+        return msgspec.structs.replace(work, files=tuple(files))
 
     def _watch(
-        self, stage: str, work: Work, names: Collection[str], action: Callable[[], None]
-    ) -> list[Report]:
-        board = Board(self.state, work.attempt, work.run)
-        outcome = _in_background(action)
+        self, board: Board, outcome: Future[None], names: Collection[str]
+    ) -> Iterator[tuple[list[Report], int]]:
+        """Yield the reports, and how many of the named tasks are done, until the container ends."""
         stopping = ended = False
         while not ended:
             ended = bool(wait([outcome], WATCH_S).done)
@@ -63,17 +116,16 @@ class Driver:
                 stopping = True
             live, done = board.read()
             done = {name: done[name] for name in names if name in done}
-            reports = list((live | done).values())
-            self.show(stage, total(reports), len(done) / len(names) if names else None)
+            yield list((live | done).values()), len(done)
         board.clear(finished=False)
-        failure = outcome.exception()
-        if failure or len(done) < len(names):
-            if report := next((report for report in reports if report.error), None):
-                raise StepError(report.error, report.source, report.key) from failure
-            if stopping and names:
-                raise Stopped("stopped before the end: the same command resumes from here")
-            raise failure or TidemillError(f"the container left {stage} tasks undone")
-        return reports
+
+
+def _raise_error(reports: Iterable[Report], outcome: Future[None]) -> None:
+    """A task's own error says more than the engine's."""
+    for report in reports:
+        if report.error:
+            raise StepError(report.error, report.source, report.key) from outcome.exception()
+    outcome.result()
 
 
 def _in_background(action: Callable[[], None]) -> Future[None]:

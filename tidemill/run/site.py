@@ -4,7 +4,7 @@ from pathlib import Path
 
 from tidemill import plugins
 from tidemill.errors import JobError, unknown
-from tidemill.job.conf import Conf
+from tidemill.job.conf import Conf, expand
 from tidemill.job.document import Document
 from tidemill.job.model import Job
 from tidemill.run.container import Container
@@ -28,7 +28,7 @@ class Site:
 
     def store(self, location: str | None = None) -> Store:
         default = self._job.path.parent / ".tidemill"
-        store = open_store(location or self.conf.store or str(default))
+        store = open_store(location or expand(self.conf.store) or str(default))
         store.probe()
         return store
 

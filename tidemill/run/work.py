@@ -1,8 +1,14 @@
 """A description of work that can be sent to another process, and what it opens into there."""
 
+import atexit
+import shutil
+import tempfile
+import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import cache
+from pathlib import Path
 from typing import Any, Self
 
 import msgspec
@@ -11,11 +17,11 @@ from tidemill.dump.tasks import decode_task
 from tidemill.errors import StoreError
 from tidemill.job import load_job
 from tidemill.job.conf import Tuning
+from tidemill.job.model import Job
 from tidemill.protocol.writer import Writer
 from tidemill.run.board import Board, Stopped
 from tidemill.stores import open_store
-from tidemill.stream.feed import Batch, Feed, Input
-from tidemill.stream.files import FileFeed
+from tidemill.stream.feed import Batch, Feed, Input, feed_class
 
 
 class Work(msgspec.Struct, frozen=True):
@@ -24,6 +30,8 @@ class Work(msgspec.Struct, frozen=True):
     tuning: dict[str, Any]
     attempt: str
     run: int = 0
+    files: tuple[tuple[str, bytes], ...] = ()
+    """The job's files, the job file first, for machines that lack its folder."""
 
     def encode(self) -> str:
         return msgspec.json.encode(self).decode()
@@ -32,26 +40,40 @@ class Work(msgspec.Struct, frozen=True):
     def decode(cls, text: str) -> Self:
         return msgspec.json.decode(text, type=cls)
 
+    def load_job(self) -> Job:
+        return load_job(_unpacked(self.files) if self.files else self.job)
+
+
+@cache
+def _unpacked(files: tuple[tuple[str, bytes], ...]) -> Path:
+    folder = Path(tempfile.mkdtemp(prefix="tidemill-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    for name, content in files:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+    return folder / files[0][0]
+
 
 class Session:
     """The job, the store and the executors, opened for one thread of a container."""
 
     def __init__(self, work: Work) -> None:
-        self.job = load_job(work.job)
+        self.job = work.load_job()
         self.tuning = Tuning(**work.tuning)
         self._stack = ExitStack()
         self.store = self._stack.enter_context(open_store(work.store))
         self.writer = self._stack.enter_context(closing(Writer(self.job, self.store, self.tuning)))
         self._board = Board(self.writer.state, work.attempt, work.run)
 
-    def perform(self, text: str) -> Counter[str]:
-        """Do one task of a dump. It may be done twice, even at once, with no harm."""
+    def perform(self, text: str, alive: Callable[[], object] = lambda: None) -> Counter[str]:
+        """Do one task of a dump, calling `alive` between pages. It may be done twice, even at once."""
         task = decode_task(text)
         self.writer.counts = counts = Counter[str]()
         with self._reporting(task.name, lambda: counts), suppress(Stopped):
             self._board.beat(task.name, counts)
             for _ in task.run(self.writer, self.tuning):
                 self._board.beat(task.name, counts)
+                alive()
             self._board.finish(task.name, counts)
         return counts
 
@@ -67,6 +89,7 @@ class Session:
 
         def batches(feed: Feed) -> Iterator[Batch]:
             with suppress(Stopped):
+                self._board.beat(name, figures())
                 while batch := feed.poll(self.tuning.batch_records):
                     yield batch
                     self._board.beat(name, figures())
@@ -74,11 +97,12 @@ class Session:
         def figures() -> Counter[str]:
             return skipped + (counts() if counts else self.writer.counts)
 
-        name, skipped = f"reader {input.share}", Counter[str]()
-        with self._reporting(name, figures), closing(FileFeed(input, self.writer.state)) as feed:
-            skipped = feed.counts
-            yield batches(feed)
-            self._board.report(name, figures())
+        name, skipped = f"reader {uuid.uuid4().hex[:8]}", Counter[str]()
+        with self._reporting(name, figures):
+            with closing(feed_class(input)(input, self.writer.state)) as feed:
+                skipped = feed.counts
+                yield batches(feed)
+            self._board.report(name, figures(), ended=True)
 
     def close(self) -> None:
         self._stack.close()

@@ -3,10 +3,11 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
+from tidemill import plugins
 from tidemill.errors import InputError
 from tidemill.formats.debezium import Debezium
 from tidemill.protocol.change import Change
@@ -19,9 +20,15 @@ class Input(msgspec.Struct, frozen=True):
     location: str
     format: str = "debezium"
     until_idle: bool = False
-    share: int = 0
-    shares: int = 1
-    """Several readers split an input, and this one reads share number `share`."""
+    settings: dict[str, Any] = {}
+    """The feed's section of the profile, with its ${NAMES} still to be filled in."""
+
+
+class Message(NamedTuple):
+    data: bytes
+    place: str
+    offset: int = 0
+    """Orders the messages of one second, in a format that has no log position."""
 
 
 class Batch(NamedTuple):
@@ -31,6 +38,9 @@ class Batch(NamedTuple):
 
 
 class Feed(ABC):
+    is_shared = False
+    """Several readers of one input split it between them."""
+
     def __init__(self, input: Input, state: State) -> None:
         self.input = input
         self.counts: Counter[str] = Counter()
@@ -49,10 +59,10 @@ class Feed(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
-    def _decode(self, messages: Iterable[tuple[bytes, str]], commit: Callable[[], None]) -> Batch:
-        """Decode each (message, place). Those before a bad one are applied, but not committed."""
+    def _decode(self, messages: Iterable[Message], commit: Callable[[], None] | None) -> Batch:
+        """Decode the messages. Those before a bad one are applied, but not committed."""
         changes: list[Change] = []
-        for message, place in messages:
+        for message, place, _ in messages:
             try:
                 decoded = self._format.decode(message, place)
             except InputError as error:
@@ -61,3 +71,9 @@ class Feed(ABC):
             changes += decoded
             self.counts["skipped"] += not decoded
         return Batch(changes, commit)
+
+
+def feed_class(input: Input) -> type[Feed]:
+    scheme, is_url, _ = input.location.partition("://")
+    kind: type[Feed] = plugins.load("feed", scheme if is_url else "file")
+    return kind

@@ -15,7 +15,7 @@ import msgspec
 from tidemill.errors import InputError
 from tidemill.formats.jsonl import read_json
 from tidemill.protocol.state import State
-from tidemill.stream.feed import Batch, Feed, Input
+from tidemill.stream.feed import Batch, Feed, Input, Message
 
 IDLE_S = 0.02
 CHECKED_BYTES = 1024
@@ -38,8 +38,8 @@ class Tail:
         self._file: IO[bytes] | None = None
         self._drained: tuple[int, int, int] | None = None
 
-    def read(self, limit: int) -> list[tuple[bytes, str]]:
-        """Return the next whole lines, each with its place."""
+    def read(self, limit: int) -> list[Message]:
+        """Return the next whole lines."""
         # An open file is read to its end first, even if another has taken its name.
         if self._file and (lines := self._lines(self._file, limit)):
             return lines
@@ -60,7 +60,7 @@ class Tail:
             self._file.close()
         self._file = None
 
-    def _lines(self, file: IO[bytes], limit: int) -> list[tuple[bytes, str]]:
+    def _lines(self, file: IO[bytes], limit: int) -> list[Message]:
         if _check(file, self.mark.offset) != self.mark.check:
             self.mark = Mark()  # repeats are harmless, so start again
         file.seek(0, os.SEEK_END)  # drops what was buffered
@@ -74,7 +74,7 @@ class Tail:
         first, offset = self.mark.lines + 1, self.mark.offset + sum(map(len, lines))
         ended = sum(line.endswith(b"\n") for line in lines)
         self.mark = Mark(offset, self.mark.lines + ended, _check(file, offset))
-        return [(line, f"{self.path}:{number}") for number, line in enumerate(lines, first)]
+        return [Message(line, f"{self.path}:{n}", n) for n, line in enumerate(lines, first)]
 
 
 def _check(file: IO[bytes], offset: int) -> int:
@@ -103,7 +103,7 @@ class FileFeed(Feed):
         try:
             for tail in self._list():
                 if lines := tail.read(limit):
-                    messages = [each for each in lines if each[0].strip(b" \t\r\n\xef\xbb\xbf")]
+                    messages = [each for each in lines if each.data.strip(b" \t\r\n\xef\xbb\xbf")]
                     return self._decode(messages, partial(self._commit, tail.path, tail.mark))
                 if tail.path != self._path:
                     tail.close()  # a folder may hold more files than a process may keep open
@@ -129,8 +129,6 @@ class FileFeed(Feed):
         paths = [self._path]
         if self._path.is_dir():
             paths = sorted(p for p in self._path.iterdir() if p.name[0] not in "._" and p.is_file())
-        share, shares = self.input.share, self.input.shares
-        paths = [path for path in paths if zlib.crc32(os.fsencode(path.name)) % shares == share]
         if new := {self._row(path): path for path in paths if path not in self._tails}:
             stored = self._state.store.get(self._state.table, new)
             for row, path in new.items():

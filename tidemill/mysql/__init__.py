@@ -1,0 +1,1 @@
+"""MySQL and MariaDB with no middleware: a consistent snapshot, and the binlog after it."""
