@@ -41,7 +41,7 @@ class Spark(Container):
 
     @property
     def is_remote(self) -> bool:
-        return not self._context.master.startswith("local")
+        return not str(self._context.master).startswith("local")
 
     def share(self, files: Sequence[Entry], name: str) -> dict[str, str]:
         self._extras += environment.extras_for(files)

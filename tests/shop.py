@@ -135,7 +135,7 @@ class History:
         self.snapshot, self.before = shop.snapshot(folder / "snapshot"), shop.expected()
         self.events = [shop.change() for _ in range(changes)]
         self.final, self.after = shop.snapshot(folder / "final"), shop.expected()
-        mixed = self.events + shop.random.sample(self.events, changes // 5)
+        self.mixed = mixed = self.events + shop.random.sample(self.events, changes // 5)
         shop.random.shuffle(mixed)
         self.shuffled = write_lines(folder / "changes-shuffled.jsonl", map(Event.debezium, mixed))
 

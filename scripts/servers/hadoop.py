@@ -24,6 +24,7 @@ PARTS = (
     "hdfs-client",
     "yarn-server-resourcemanager",
     "yarn-server-nodemanager",
+    "yarn-server-timelineservice",
     "mapreduce-client-app",
     "mapreduce-client-jobclient",
     "mapreduce-client-shuffle",
@@ -60,7 +61,7 @@ def start() -> None:
 
     name_node = "hdfs.server.namenode.NameNode"
     if not (home / "data" / "dfs" / "name").exists():
-        subprocess.run(daemon(name_node, "-format"), check=True, capture_output=True)
+        NAME_NODE.prepare(daemon(name_node, "-format"))
     # Tasks get a bare Python, as on a real node: the one that .venv was made from.
     env = {"PATH": f"{sys.base_prefix}/bin:{os.environ['PATH']}", "HADOOP_HOME": str(home)}
     settings = subprocess.check_output(

@@ -1,7 +1,5 @@
 """One Kafka broker that is its own controller."""
 
-import subprocess
-
 from .java import java, resolve
 from .process import HOST, Process
 
@@ -14,6 +12,8 @@ node.id=1
 controller.quorum.voters=1@{HOST}:9093
 controller.listener.names=CONTROLLER
 listeners=PLAINTEXT://{HOST}:{BROKER.port},CONTROLLER://{HOST}:9093,SASL_PLAINTEXT://{HOST}:9094
+listener.security.protocol.map=CONTROLLER:PLAINTEXT,\\
+  PLAINTEXT:PLAINTEXT,SASL_PLAINTEXT:SASL_PLAINTEXT
 sasl.enabled.mechanisms=PLAIN
 listener.name.sasl_plaintext.plain.sasl.jaas.config=\\
   org.apache.kafka.common.security.plain.PlainLoginModule required user_test="not-a-secret";
@@ -35,5 +35,5 @@ def start() -> None:
     if not (home / "data").exists():
         arguments = "format", "-t", "tidemill-test-cluster0", "-c", "server.properties"
         command = java(home, jars, "256m", "kafka.tools.StorageTool", *arguments)
-        subprocess.run(command, cwd=home, check=True, capture_output=True)
+        BROKER.prepare(command)
     BROKER.start(java(home, jars, "512m", "kafka.Kafka", "server.properties"))

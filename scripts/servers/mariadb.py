@@ -3,7 +3,6 @@
 import getpass
 import os
 import shutil
-import subprocess
 
 from .process import HOST, Process
 
@@ -18,7 +17,7 @@ def start() -> None:
     common = "--no-defaults", f"--datadir={data}", f"--user={getpass.getuser()}"
     if not data.exists():
         install = ["mariadb-install-db", *common, "--auth-root-authentication-method=normal"]
-        subprocess.run(install, check=True, capture_output=True)
+        SERVER.prepare(install)
     SERVER.start(
         [
             program,

@@ -169,7 +169,7 @@ class BinlogFeed(Feed):
             self._begin, self._rows = self._reader.log_pos, 0
         elif isinstance(each, event.XAPrepareEvent):
             raise InputError(
-                f"{self._server.name} logged an XA transaction, which may yet be undone: {ANOTHER_DUMP}"
+                f"{self._server.name} logged an XA transaction, which may be undone: {ANOTHER_DUMP}"
             )
         elif query and query != "COMMIT":
             yield from self._statement(query, each.schema.decode())

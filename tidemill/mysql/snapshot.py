@@ -88,7 +88,7 @@ def _check_table(server: Server, cursor: Any, source: Source) -> None:
     )
     for (name,) in cursor.fetchall():
         log.warning(
-            "the binlog omits what the foreign key %s cascades to %s, so only a full dump will see it",
+            "the binlog omits what the foreign key %s cascades to %s: only a dump sees it",
             name,
             source.upstream,
         )

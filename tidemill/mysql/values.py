@@ -33,7 +33,8 @@ def spell(value: Any, column_type: str) -> Any:
         case "time" if isinstance(value, timedelta):
             minutes, seconds = divmod(abs(value) // timedelta(seconds=1), 60)
             fraction = f".{abs(value).microseconds:06}".rstrip("0").rstrip(".")
-            return f"{'-' * (value < timedelta())}{minutes // 60:02}:{minutes % 60:02}:{seconds:02}{fraction}"
+            sign = "-" if value < timedelta() else ""
+            return f"{sign}{minutes // 60:02}:{minutes % 60:02}:{seconds:02}{fraction}"
     return value
 
 

@@ -66,7 +66,7 @@ class Session:
         self._board = Board(self.writer.state, work.attempt, work.run)
 
     def perform(self, text: str, alive: Callable[[], object] = lambda: None) -> Counter[str]:
-        """Do one task of a dump, calling `alive` between pages. It may be done twice, even at once."""
+        """Do one task, calling `alive` between pages. It may be done twice, even at once."""
         task = decode_task(text)
         self.writer.counts = counts = Counter[str]()
         with self._reporting(task.name, lambda: counts), suppress(Stopped):

@@ -163,7 +163,7 @@ class KafkaFeed(Feed):
 
 def _lost(partition: tuple[str, int]) -> InputError:
     return InputError(
-        "{}[{}] no longer holds the next unread message: retention removed it, or the topic is new. "
+        "{}[{}] no longer holds the next unread message: retention took it, or the topic is new. "
         "Run `tidemill full` on a new snapshot, then `tidemill stream --from-start`".format(
             *partition
         )
