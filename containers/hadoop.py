@@ -94,13 +94,13 @@ class Hadoop(Container):
         options += [f"--jobconf={name}={value}" for name, value in properties.items()]
         if self.params["home"]:
             home = Path(self.params["home"]).expanduser()
-            if not (jar := next(home.rglob("hadoop-streaming*[0-9g].jar"), None)):
+            if not (jar := min(map(str, home.rglob("hadoop-streaming*.jar")), key=len, default="")):
                 raise TidemillError(f"{home} holds no Hadoop Streaming jar; is hadoop.home right?")
             options += [
                 "--hadoop-bin",
                 str(home / "bin/hadoop"),
                 "--hadoop-streaming-jar",
-                str(jar),
+                jar,
             ]
         return options
 

@@ -107,17 +107,18 @@ def test_a_database_that_is_written_to_all_along(db, hbase):
 @services
 def test_every_column_type_is_the_same_in_snapshot_and_binlog(db, embedded, tmp_path):
     db("set time_zone = '+02:00', sql_mode = ''")
-    db(
-        f"create table t (ID int primary key, {', '.join(f'c{n} {v[0]}' for n, v in enumerate(VALUES))})"
-    )
+    columns = ", ".join(f"c{n} {value[0]}" for n, value in enumerate(VALUES))
+    db(f"create table t (ID int primary key, {columns})")
     fields = ", ".join(f"c{n}: {value[1]}" for n, value in enumerate(VALUES))
     job, literals = copying(tmp_path, f"{{id: int, {fields}}}"), ", ".join(v[2] for v in VALUES)
     db(f"insert into t values (1, {literals})")
     full(job, embedded, db.url)
     db(f"insert into t values (2, {literals})")
     stream(job, embedded, db.url)
-    expected = {f"c{n}": value[3] for n, value in enumerate(VALUES)}
-    assert table(job, embedded) == {key: {"id": key, **expected} for key in (1, 2)}
+    rows = table(job, embedded)
+    for key in 1, 2:
+        pairs = zip(VALUES, list(rows[key].values())[1:], strict=True)
+        assert [(value, found) for value, found in pairs if found != value[3]] == []
 
 
 @services

@@ -52,7 +52,7 @@ def start() -> None:
 
     def daemon(heap: str, main: str, *arguments: str) -> list[str]:
         scratch = f"-Djava.io.tmpdir={home / 'tmp'}"
-        return java(home, jars, heap, scratch, f"org.apache.{main}", *arguments)
+        return java(None, jars, heap, scratch, f"org.apache.{main}", *arguments)
 
     conf = "--configDir", str(home)
     JOB_MANAGER.start(

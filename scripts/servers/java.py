@@ -70,8 +70,9 @@ def resolve(name: str, *artifacts: str, without: tuple[str, ...] = ()) -> Path:
     return folder / "lib"
 
 
-def java(conf: Path, jars: Path, heap: str, *arguments: str) -> list[str]:
-    return ["java", f"-Xmx{heap}", *FLAGS, "-cp", f"{conf}:{jars}/*", *arguments]
+def java(conf: Path | None, jars: Path, heap: str, *arguments: str) -> list[str]:
+    class_path = f"{conf}:{jars}/*" if conf else f"{jars}/*"
+    return ["java", f"-Xmx{heap}", *FLAGS, "-cp", class_path, *arguments]
 
 
 def write_site(path: Path, settings: Mapping[str, object]) -> None:

@@ -123,6 +123,7 @@ class BinlogFeed(Feed):
             # Left to itself, the library reconnects in mid-transaction, and drops the rest of it.
             if next(connections, None) is None:
                 raise ConnectionError
+            settings.pop("db", None)  # needless, and PyMySQL is dropping this spelling
             return pymysql.connect(**settings)
 
         self._reader = BinLogStreamReader(

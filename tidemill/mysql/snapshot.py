@@ -62,9 +62,9 @@ def _ranges(server: Server, cursor: Any, source: Source) -> Iterator[list[dict[s
             {f: spell(v, columns[f][1]) for f, v in zip(columns, row, strict=False)} for row in rows
         ]
         # Spelled out, since a comparison of tuples would not use the index.
-        last = list(zip(keys, map(cursor.connection.literal, rows[-1][len(values) :]), strict=True))
+        last = [cursor.mogrify("%s", [value]) for value in rows[-1][len(values) :]]
         where = "FALSE"
-        for key, value in reversed(last):
+        for key, value in zip(keys[::-1], last[::-1], strict=True):
             where = f"({key} > {value} OR {key} = {value} AND {where})"
 
 

@@ -125,6 +125,8 @@ def _raise_error(reports: Iterable[Report], outcome: Future[None]) -> None:
     for report in reports:
         if report.error:
             raise StepError(report.error, report.source, report.key) from outcome.exception()
+    if (error := outcome.exception()) and not isinstance(error, TidemillError):
+        raise TidemillError(f"the engine failed: {type(error).__name__}: {error}") from error
     outcome.result()
 
 
