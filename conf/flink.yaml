@@ -4,6 +4,7 @@ beam:
   options:
     runner: PortableRunner
     job_endpoint: 127.0.0.1:8099
+    flink_master: 127.0.0.1:8081
     environment_type: EXTERNAL
     environment_config: 127.0.0.1:50000
     parallelism: 2

@@ -8,6 +8,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 import apache_beam as beam
+import requests
 from apache_beam.io.restriction_trackers import OffsetRange, OffsetRestrictionTracker
 from apache_beam.options.pipeline_options import PipelineOptions
 from pydantic import Field
@@ -45,7 +46,8 @@ class Beam(Container):
             pipeline | beam.Create(tasks) | "Perform" >> beam.ParDo(Perform(work))
 
     def stream(self, work: Work, input: Input) -> None:
-        options = {"max_bundle_size": 1, **self._options, "streaming": True}
+        name = f"tidemill-{work.load_job().name}-{work.attempt[:8]}"
+        options = {"max_bundle_size": 1, "job_name": name, **self._options, "streaming": True}
         workers = int(options.get("parallelism", 1)) if feed_class(input).is_shared else 1
         turns = range(workers * TURNS_PER_WORKER if workers > 1 else 1)
         follow = Follow(work, input, TURN_S if self.is_remote else LOCAL_TURN_S)
@@ -54,6 +56,8 @@ class Beam(Container):
         result = pipeline.run()
         while not beam.runners.PipelineState.is_terminal(result.state):
             if self._cancelled.wait(1):
+                if "flink_master" in options:
+                    _cancel_on_flink(options["flink_master"], options["job_name"])
                 result.cancel()
                 return
         result.wait_until_finish()
@@ -61,6 +65,14 @@ class Beam(Container):
     def cancel(self) -> None:
         """With checkpoints on, Flink keeps a finished source alive."""
         self._cancelled.set()
+
+
+def _cancel_on_flink(master: str, name: str) -> None:
+    """Beam's job server says that it has cancelled a job, but leaves it running."""
+    jobs = f"{master if '://' in master else f'http://{master}'}/jobs"
+    for job in requests.get(f"{jobs}/overview", timeout=60).json()["jobs"]:
+        if job["name"] == name and job["end-time"] < 0:
+            requests.patch(f"{jobs}/{job['jid']}?mode=cancel", timeout=60).raise_for_status()
 
 
 def _open_session(work: Work) -> Session:

@@ -101,3 +101,20 @@ def services(*arguments):
     command = [sys.executable, "-m", "servers", *arguments]
     done = subprocess.run(command, cwd=ROOT / "scripts", check=True, stdout=subprocess.PIPE)
     return done.stdout.decode()
+
+
+def copying(folder, fields, key="id", source="", top=""):
+    """Write a job whose table `out` is a copy of its source `t`."""
+    job = f"""
+    name: copy
+    sources: {{t: {{key: {key}, fields: {fields}, {source}}}}}
+    tables: {{out: {{row_per: t, fields: {fields}}}}}
+    chains: {{t: {{save: {{use: put, input: t, table: out}}}}}}
+    {top}
+    """
+    return write(folder, job_yaml=job)
+
+
+def catalog_with(folder, old, new):
+    job = (CATALOG / "job.yaml").read_text().replace(old, new)
+    return write(folder, job_yaml=job, steps_py=(CATALOG / "steps.py").read_text())

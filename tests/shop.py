@@ -21,6 +21,7 @@ WORDS = ("oak", "wool", "crème", "lamp", "kettle", "茶杯", '12"', "mug, tall"
 COLOURS = ("red", "green", "blue", "black", "white", None)
 TOP_CATEGORIES = 4
 CHANGES_PER_BINLOG = 500
+FIRST_SECOND = 1_600_000_000
 
 REFERENCE = """
 select item.id, title, price_cents, seller.name, seller.country,
@@ -52,7 +53,41 @@ class Event(NamedTuple):
     def debezium(self):
         file, offset = binlog(self.number)
         source = {"db": "shop", "table": self.table, "file": file, "pos": offset, "row": 0}
+        # A statement that waited for a lock carries an older time than the one before it.
+        source["ts_ms"] = 1000 * (self.second - 3 * (self.number % 17 == 0))
         return {"op": self.op, "before": self.before, "after": self.after, "source": source}
+
+    def postgres(self):
+        source = {"db": "shop", "schema": "public", "table": self.table, "lsn": 100 + self.number}
+        before = {"id": self.before["id"]} if self.before and self.old.keys() & {"id"} else None
+        return {"op": self.op, "before": before, "after": self.after, "source": source}
+
+    def canal(self):
+        def text(row):
+            return [{name: None if value is None else str(value) for name, value in row.items()}]
+
+        message = {"database": "shop", "table": self.table, "type": self.kind.upper()}
+        message |= {"data": text(self.after or self.before), "es": 1000 * self.second}
+        return message | {"isDdl": False, "old": text(self.old) if self.op == "u" else None}
+
+    def maxwell(self):
+        message = {"database": "shop", "table": self.table, "type": self.kind, "ts": self.second}
+        message |= {"position": "{}:{}".format(*binlog(self.number)), "commit": True}
+        message["data"] = self.after or self.before
+        return message | ({"old": self.old} if self.op == "u" else {})
+
+    @property
+    def kind(self):
+        return {"c": "insert", "u": "update", "d": "delete"}[self.op]
+
+    @property
+    def second(self):
+        return FIRST_SECOND + self.number // 50
+
+    @property
+    def old(self):
+        after = self.after or {}
+        return {name: v for name, v in (self.before or {}).items() if after.get(name, ...) != v}
 
 
 def binlog(number):

@@ -5,7 +5,18 @@ from decimal import Decimal
 
 import pytest
 
-from tests.helpers import CATALOG, eventually, full, run, running, stream, table, write, wrong
+from tests.helpers import (
+    CATALOG,
+    copying,
+    eventually,
+    full,
+    run,
+    running,
+    stream,
+    table,
+    write,
+    wrong,
+)
 from tests.shop import Shop
 from tests.upstream import Database
 from tidemill import TidemillError
@@ -13,12 +24,6 @@ from tidemill.mysql import snapshot
 from tidemill.mysql.statements import effect
 
 services = pytest.mark.services
-JOB = """
-name: copy
-sources: {t: {key: KEY, fields: FIELDS}}
-tables: {out: {row_per: t, fields: FIELDS}}
-chains: {t: {save: {use: put, input: t, table: out}}}
-"""
 # The column, the field's type, a literal, and the value that it must give.
 VALUES = [
     ("bigint unsigned", "int", "18446744073709551615", 2**64 - 1),
@@ -59,10 +64,6 @@ def db():
     database = Database()
     yield database
     database.connection.close()
-
-
-def copying(folder, fields, key="id"):
-    return write(folder, job_yaml=JOB.replace("FIELDS", fields).replace("KEY", key))
 
 
 @pytest.fixture
@@ -160,6 +161,7 @@ def test_harmless_alters_a_new_binlog_and_a_minimal_image(db, job, embedded):
     db("insert into t (id, n) values (3, 30)")
     db("set session binlog_row_image = minimal")
     db("delete from t where id = 1")
+    db("update t set extra = 1")
     stream(job, embedded, db.url)
     assert table(job, embedded) == {2: {"id": 2, "n": 20}, 3: {"id": 3, "n": 30}}
     assert not stream(job, embedded, db.url)

@@ -23,10 +23,11 @@ class StoreError(TidemillError):
 class StepError(TidemillError):
     """A step failed on the row of `source` that has `key`."""
 
-    def __init__(self, message: str, source: str = "", key: bytes = b"") -> None:
+    def __init__(self, message: str, source: str = "", key: bytes = b"", step: str = "") -> None:
         super().__init__(message)
         self.source = source
         self.key = key
+        self.step = step
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> str:

@@ -8,10 +8,10 @@ from typing import Any, TypedDict
 import msgspec
 
 from tidemill.errors import InputError
+from tidemill.limits import MAX_KEY_BYTES
 from tidemill.types import EXACT, Type, parse_type
 
 Record = dict[str, Any]
-MAX_KEY_BYTES = 500
 
 pack = msgspec.msgpack.Encoder().encode
 

@@ -3,7 +3,7 @@
 import base64
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime, timedelta
 from decimal import Context, Decimal, Inexact, InvalidOperation
 from functools import cache, partial
@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 
 from tidemill.errors import unknown
+from tidemill.limits import MAX_NESTING
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
@@ -35,6 +36,7 @@ class Type:
     from_text: Callable[[bytes], Any]
     plain: type | None = None
     """Values of exactly this class need no converting."""
+    scale: int | None = None
 
 
 def _decimal(value: Any, scale: int | None = None) -> Decimal:
@@ -76,7 +78,7 @@ def _float(value: Any) -> float:
 def _str(value: Any) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int | Decimal):
         raise ValueError
-    return str(value)
+    return f"{_decimal(value):f}" if isinstance(value, Decimal) else str(value)
 
 
 def _bool(value: Any) -> bool:
@@ -141,9 +143,22 @@ def _json(value: Any) -> Any:
     # Databases hand a JSON column over as text. Keys are sorted, as they do not all keep the order.
     try:
         parsed = msgspec.json.decode(value) if isinstance(value, str) else value
-        return msgspec.json.decode(_with_numbers(parsed))
-    except (TypeError, RecursionError):
+        text = _with_numbers(parsed)
+        if text.count(b"[") + text.count(b"{") > MAX_NESTING and _is_too_deep([parsed]):
+            raise RecursionError
+        return msgspec.json.decode(text)
+    except RecursionError:
+        raise ValueError(f"it nests deeper than the limit of {MAX_NESTING}") from None
+    except TypeError:
         raise ValueError from None
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        lists = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [each for inner in lists for each in inner if isinstance(each, dict | list | tuple)]
+    return bool(level)
 
 
 def _bare(value: Any) -> bytes:
@@ -175,11 +190,19 @@ def parse_type(spelling: str) -> Type:
     """Read a type's name, or `decimal(SCALE)`, or `timestamp(UNIT)`."""
     if spelling in TYPES:
         return TYPES[spelling]
-    convert: Callable[[Any], Any]
     if match := re.fullmatch(r"decimal\((\d{1,3})\)", spelling):
-        base, convert = TYPES["decimal"], partial(_decimal, scale=int(match[1]))
-    elif match := re.fullmatch(r"timestamp\((s|ms|us|ns)\)", spelling):
-        base, convert = TYPES["timestamp"], partial(_timestamp, unit=match[1])
-    else:
-        raise ValueError(unknown("type", spelling, [*TYPES, "decimal(2)", "timestamp(ms)"]))
-    return Type(spelling, base.python, convert, base.to_text, base.from_text)
+        convert = partial(_decimal, scale=int(match[1]))
+        return replace(TYPES["decimal"], name=spelling, convert=convert, scale=int(match[1]))
+    if match := re.fullmatch(r"timestamp\((s|ms|us|ns)\)", spelling):
+        return replace(
+            TYPES["timestamp"], name=spelling, convert=partial(_timestamp, unit=match[1])
+        )
+    raise ValueError(unknown("type", spelling, [*TYPES, "decimal(2)", "timestamp(ms)"]))
+
+
+def time_text(value: timedelta) -> str:
+    """Spell a database's TIME, which a job declares as str."""
+    minutes, seconds = divmod(abs(value) // timedelta(seconds=1), 60)
+    fraction = f".{abs(value).microseconds:06}".rstrip("0").rstrip(".")
+    sign = "-" if value < timedelta() else ""
+    return f"{sign}{minutes // 60:02}:{minutes % 60:02}:{seconds:02}{fraction}"

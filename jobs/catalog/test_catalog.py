@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from tidemill.testing import Sandbox
+from tidemill.testing import Sandbox, check_parity
 
 
 @pytest.fixture
@@ -54,3 +54,7 @@ def test_a_sku_that_moves_takes_its_stock_along(shop):
 def test_an_item_that_is_sold_out_loses_its_row(shop):
     shop.upsert("item", {"id": 1, "status": "sold_out"})
     assert shop.rows("catalog") == []
+
+
+def test_parity():
+    check_parity(Path(__file__).parent, Path(__file__).parent / "sample" / "snapshot")

@@ -119,6 +119,8 @@ def _lay_out(home: Path, jars: Path) -> None:
             "yarn.resourcemanager.hostname": HOST,
             "yarn.nodemanager.hostname": HOST,
             "yarn.nodemanager.bind-host": HOST,
+            # Even a job with no reducers asks for it.
+            "yarn.nodemanager.aux-services": "mapreduce_shuffle",
             "yarn.nodemanager.log-dirs": home / "logs",
             "yarn.nodemanager.resource.memory-mb": 3072,
             "yarn.nodemanager.vmem-check-enabled": "false",

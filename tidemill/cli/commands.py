@@ -1,22 +1,24 @@
+import shlex
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from tidemill import plugins
-from tidemill.cli import terminal
+from tidemill.cli import proof
 from tidemill.cli.demo import run_demo
+from tidemill.cli.shared import AsOf, Budget, Conf, JobPath, On, Store, TableName, drive, written
+from tidemill.draft.write import new_job
 from tidemill.dump import passes
 from tidemill.errors import TidemillError
 from tidemill.job import load_job
 from tidemill.job.graph import mermaid
 from tidemill.protocol.change import describe_position, split_version
+from tidemill.protocol.letters import DeadLetters
 from tidemill.protocol.rows import Rows
-from tidemill.protocol.state import State
 from tidemill.run.driver import Driver
 from tidemill.run.site import Site
 
@@ -28,29 +30,30 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-JobPath = Annotated[str, typer.Argument(metavar="JOB", help="The job's folder or file.")]
-TableName = Annotated[str, typer.Argument(metavar="TABLE")]
-Conf = Annotated[str | None, typer.Option(help="A profile: a name in conf/, or a file.")]
-Store = Annotated[str | None, typer.Option(help="A folder, or hbase://HOST:PORT/PREFIX.")]
-On = Annotated[str, typer.Option(help="The container: local, hadoop, spark or beam.")]
-
 
 @app.command()
 def full(
     job: JobPath,
     input: Annotated[str, typer.Option(help="A folder, hdfs://HOST/PATH or mysql://USER@HOST/DB.")],
-    as_of: Annotated[
-        str | None, typer.Option(help="Log position of the first change that the snapshot lacks.")
-    ] = None,
+    as_of: AsOf = None,
     allow_deletes: Annotated[
         bool, typer.Option("--allow-deletes", help="Accept a source that lost over a tenth.")
     ] = False,
+    error_budget: Budget = None,
     on: On = "local",
     conf: Conf = None,
     store: Store = None,
 ) -> None:
     """Load a snapshot and build every row. Run it again to resume."""
-    _drive("full", job, on, conf, store, lambda d: passes.full(d, input, as_of, allow_deletes))
+    drive(
+        "full",
+        job,
+        on,
+        conf,
+        store,
+        lambda d: passes.full(d, input, as_of, allow_deletes),
+        error_budget,
+    )
 
 
 @app.command()
@@ -59,13 +62,14 @@ def stream(
     input: Annotated[
         str, typer.Option(help="A file, a folder, kafka://HOST:PORT/TOPIC or mysql://USER@HOST/DB.")
     ],
-    format: Annotated[str, typer.Option(help="The format of the changes.")] = "debezium",
+    format: Annotated[str, typer.Option(help="debezium, canal or maxwell.")] = "debezium",
     until_idle: Annotated[
         bool, typer.Option("--until-idle", help="End when there is nothing more to read.")
     ] = False,
     from_start: Annotated[
         bool, typer.Option("--from-start", help="Forget the positions, and read all that is there.")
     ] = False,
+    error_budget: Budget = None,
     on: Annotated[str, typer.Option(help="The container: local or beam.")] = "local",
     conf: Conf = None,
     store: Store = None,
@@ -78,19 +82,29 @@ def stream(
             driver.state.forget_positions()
         return driver.stream(input, format, until_idle)
 
-    _drive("stream", job, on, conf, store, follow)
+    drive("stream", job, on, conf, store, follow, error_budget)
 
 
 @app.command()
-def rebuild(job: JobPath, on: On = "local", conf: Conf = None, store: Store = None) -> None:
+def rebuild(
+    job: JobPath,
+    error_budget: Budget = None,
+    on: On = "local",
+    conf: Conf = None,
+    store: Store = None,
+) -> None:
     """Build every row again from the mirrors, after a change of logic."""
-    _drive("rebuild", job, on, conf, store, passes.rebuild)
+    drive("rebuild", job, on, conf, store, passes.rebuild, error_budget)
+
+
+app.command()(proof.verify)
+app.command()(proof.dead_letters)
 
 
 @app.command()
 def export(job: JobPath, table: TableName, conf: Conf = None, store: Store = None) -> None:
     """Print a table as JSON Lines."""
-    with _written(job, conf, store) as state:
+    with written(job, conf, store) as state:
         rows = Rows(state.job.table(table))
         sys.stdout.buffer.writelines(map(rows.line, rows.export(state.store)))
         sys.stdout.flush()
@@ -105,7 +119,7 @@ def get(
     store: Store = None,
 ) -> None:
     """Print one row as JSON. Exits 1 if there is none."""
-    with _written(job, conf, store) as state:
+    with written(job, conf, store) as state:
         rows = Rows(state.job.table(table))
         if (record := rows.get(state.store, key)) is None:
             raise TidemillError(f"{table} has no row {' '.join(key)}")
@@ -132,50 +146,35 @@ def graph(job: JobPath, conf: Conf = None, store: Store = None) -> None:
 @app.command()
 def status(job: JobPath, conf: Conf = None, store: Store = None) -> None:
     """Show the last snapshot, an unfinished dump, and whether the store fits the job."""
-    with _written(job, conf, store) as state:
-        floor = max(state.floors().values())
-        print("snapshot:", describe_position(split_version(floor[2:])[1]) if floor else "none")
+    with written(job, conf, store) as state:
+        floor = min(state.floors().values())
+        at = floor and describe_position(split_version(floor[2:])[1], state.job.versions)
+        print("snapshot:", at or "none")
         dump = passes.unfinished(state)
         print("unfinished:", f"{dump.command}, in its {dump.stage} pass" if dump else "nothing")
+        print("dead letters:", sum(1 for _ in DeadLetters(state)))
         lead_s = max(0, state.store.ticket(state.table) / 1000 - time.time())
         print(f"tickets: {lead_s:.0f} s ahead of the clock")
         state.join()
 
 
 @app.command()
+def new(
+    name: Annotated[Path, typer.Argument(help="The folder to make, which also names the job.")],
+    input: Annotated[str | None, typer.Option(help="A snapshot folder to draft it from.")] = None,
+    root: Annotated[str | None, typer.Option(help="The source to have a row for.")] = None,
+) -> None:
+    """Write a working job, with an executor, sample data and tests."""
+    plan = new_job(name, input, root)
+    joined = ", ".join(join.table.name for join in plan.joins) or "nothing"
+    folder, data = shlex.quote(str(name)), shlex.quote(input or f"{name}/sample")
+    print(f"{name} has a row per {plan.root.name}, joined with {joined}. Read job.yaml, then:\n")
+    print(f"  pytest {folder}\n  tidemill full {folder} --input {data} --as-of 0")
+    print(f"  tidemill verify {folder} --input {data}")
+    print(f"  tidemill export {folder} {name.resolve().name}")
+
+
+@app.command()
 def demo() -> None:
     """Dump and stream the example job, and compare the table with a fresh dump."""
     run_demo()
-
-
-def _drive(
-    command: str,
-    path: str,
-    on: str,
-    conf: str | None,
-    location: str | None,
-    action: Callable[[Driver], Counter[str]],
-) -> None:
-    started, stop = time.monotonic(), terminal.stop_on_signal()
-    job = load_job(path)
-    site = Site(job, conf)
-    with (
-        closing(site.container(on)) as container,
-        site.store(location) as store,
-        terminal.progress() as show,
-    ):
-        counts = action(Driver(State(job, store), container, site.conf, stop, show))
-    seconds = time.monotonic() - started
-    print(
-        f"{command} of {job.name}: {terminal.describe(counts)} in {seconds:.1f} s", file=sys.stderr
-    )
-
-
-@contextmanager
-def _written(path: str, conf: str | None, location: str | None) -> Iterator[State]:
-    job = load_job(path)
-    with Site(job, conf).store(location) as store:
-        state = State(job, store)
-        if not state.stored():
-            raise TidemillError(f"{store.location} holds nothing of {job.name}; is --store right?")
-        yield state

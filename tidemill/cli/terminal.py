@@ -24,11 +24,21 @@ LABELS = {
     "swept": "swept",
     "written": "rows written",
     "pruned": "cells pruned",
+    "rejected": "kept as dead letters",
+    "replayed": "dead letters replayed",
+    "roots": "roots checked",
+    "rows": "rows checked",
+    "in flight": "in flight",
+    "wrong": "wrong",
+    "repaired": "repaired",
 }
 
 
 def describe(counts: Counter[str]) -> str:
     figures = [f"{counts[name]:,} {label}" for name, label in LABELS.items() if counts[name]]
+    if ignored := sorted(name[8:] for name in counts if name.startswith("ignored:")):
+        some = ", ".join(ignored[:3]) + ", ..." * (len(ignored) > 3)
+        figures.append(f"{len(ignored)} undeclared columns ignored ({some})")
     return ", ".join(figures) or "nothing new"
 
 

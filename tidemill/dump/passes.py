@@ -4,20 +4,25 @@ import hashlib
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
 
 from tidemill import plugins
-from tidemill.dump.tasks import Build, Compare, Count, Load, Prune, Task
+from tidemill.dump.load import Compare, Load
+from tidemill.dump.ranges import Build, Count, Prune
+from tidemill.dump.task import Task
 from tidemill.errors import InputError, StepError, TidemillError
-from tidemill.formats.snapshot import Part, Snapshot, read_part
+from tidemill.formats.parts import place, read_part
+from tidemill.formats.snapshot import Snapshot
 from tidemill.protocol.change import Position, describe_position, split_version, version
+from tidemill.protocol.letters import DeadLetters, RecordLetter
 from tidemill.protocol.mirror import Mirror
 from tidemill.protocol.state import State
 from tidemill.run.board import Board, Stopped
 from tidemill.run.driver import Driver
+from tidemill.stream.restarts import note_snapshot
 
 MAX_SWEPT_SHARE = 0.1
 MAX_SEARCHED_BYTES = 256 << 20
@@ -40,7 +45,7 @@ def full(
 ) -> Counter[str]:
     """Make the tables what the snapshot, and every change known to be later, give."""
     with open_snapshot(driver, folder) as snapshot:
-        return _full(driver, snapshot, as_of, allow_deletes)
+        return load(driver, snapshot, as_of, allow_deletes)
 
 
 @contextmanager
@@ -57,14 +62,14 @@ def open_snapshot(driver: Driver, location: str) -> Iterator[Snapshot]:
         yield Snapshot(driver.state.job, folder)
 
 
-def _full(
+def load(
     driver: Driver, snapshot: Snapshot, as_of: str | None, allow_deletes: bool
 ) -> Counter[str]:
     state, job = driver.state, driver.state.job
     position, manifest = snapshot.position(as_of), snapshot.manifest()
-    _check_floor(state, position)
+    check_floor(state, position)
     parts = driver.parts(snapshot)
-    dump = _Dump(driver, "full", [position, snapshot.all_files()])
+    dump = _Dump(driver, "full", [position, snapshot.entries()])
     stamp = state.view().generation + version(job.epoch, position, dump.run)
 
     counts = dump.do("load", [Load(part, stamp) for part in parts])
@@ -76,9 +81,10 @@ def _full(
     dump.do("compare", [Compare(part, stamp) for part in repeated])
     _check_counts(job.sources, counts, manifest, allow_deletes)
 
-    _check_floor(state, position)
+    check_floor(state, position)
     state.view()
-    state.raise_floors(stamp)
+    state.raise_floors(stamp, job.sources)
+    note_snapshot(state, position)
     state.publish(loaded=True)
     try:
         counts += dump.build()
@@ -87,9 +93,12 @@ def _full(
     outdated = [name for name in job.sources if counts[f"old:{name}"]]
     ranges = [(name, *edges) for name in outdated for edges in dump.ranges(name, indexes=True)]
     dump.do("prune", [Prune(*each, stamp) for each in ranges])
+    letters = DeadLetters(state)
+    letters.remove(e.id for e in letters if isinstance(e, RecordLetter) and e.version < stamp[2:])
     dump.finish()
-    swept = sum(counts[f"swept:{name}"] for name in job.sources)
-    return Counter(read=counts["read"], swept=swept, written=counts["written"])
+    counts["swept"] = sum(counts[f"swept:{name}"] for name in job.sources)
+    del counts["counted"]
+    return counts
 
 
 def rebuild(driver: Driver) -> Counter[str]:
@@ -155,14 +164,14 @@ class _Dump:
             self._state.note("dump", note)
 
 
-def _check_floor(state: State, position: Position) -> None:
+def check_floor(state: State, position: Position) -> None:
     for floor in filter(None, state.floors().values()):
         epoch, reached = split_version(floor[2:])
         if (state.job.epoch, position) < (epoch, reached):
+            ours, theirs = (describe_position(p, state.job.versions) for p in (position, reached))
             raise TidemillError(
-                f"this snapshot ({describe_position(position)}) is older than the last one "
-                f"({describe_position(reached)}): take a newer one, or raise `epoch` if the log "
-                "has started again"
+                f"this snapshot ({ours}) is older than the last one, or the last truncate "
+                f"({theirs}): take a newer one, or raise `epoch` if the log has started again"
             )
 
 
@@ -172,6 +181,7 @@ def _check_counts(
     problems = []
     for name in sources:
         read, kept, swept = (counts[f"{what}:{name}"] for what in ("read", "kept", "swept"))
+        read += counts[f"unread:{name}"]
         if manifest.get(name, read) != read:
             problems.append(f"{name} has {read:,} rows, but _counts.json says {manifest[name]:,}")
         elif allow_deletes:
@@ -179,6 +189,9 @@ def _check_counts(
         elif swept > MAX_SWEPT_SHARE * (kept + swept):
             problem = f"the snapshot would delete {swept:,} of the {kept + swept:,} rows of {name}"
             problems.append(f"{problem}; if it is not cut short, add --allow-deletes")
+        elif swept and counts[f"keyless:{name}"]:
+            problem = f"the snapshot would delete {swept:,} rows of {name}, but has bad records"
+            problems.append(f"{problem} that may be those rows; if not, add --allow-deletes")
         elif not read and name not in manifest:
             problems.append(f"the snapshot has no rows of {name}; if so, add --allow-deletes")
     if problems:
@@ -187,11 +200,16 @@ def _check_counts(
 
 def _place(driver: Driver, snapshot: Snapshot, error: StepError) -> str:
     """Find the line of the root that a step failed on. Mirrors do not keep it, so search."""
-    files = snapshot.files.get(error.source, []) if error.key else []
-    if sum(file.size for file in files) <= MAX_SEARCHED_BYTES:
-        for path, *_ in files:
+    files = [each for each in snapshot.files if each[0].source == error.source and error.key]
+    if sum(entry.size for _, entry in files) <= MAX_SEARCHED_BYTES:
+        for part, _ in files:
             source = driver.state.job.sources[error.source]
-            with read_part(source, Part(source.name, path)) as records:
-                if any(source.key.of(raw) == error.key for raw in records):
-                    return f"{path}:{records.line()}: "
+            with read_part(source, part) as records:
+                for raw in records:
+                    with suppress(InputError):
+                        if (
+                            isinstance(raw, dict)
+                            and source.key.of(raw | part.constants) == error.key
+                        ):
+                            return f"{place(part, records)}: "
     return ""

@@ -1,81 +1,132 @@
-"""Debezium's JSON envelopes."""
+"""Debezium's JSON envelopes, for MySQL and PostgreSQL, with or without their schemas."""
 
-from collections.abc import Mapping
+import base64
+import re
+from collections.abc import Iterator, Mapping
+from datetime import timedelta
+from decimal import Decimal
+from functools import partial
 from typing import Any
 
 from tidemill.errors import InputError
-from tidemill.formats.jsonl import read_json
-from tidemill.job.model import Job, Source
-from tidemill.protocol.change import Change, Position, delete, upsert, version
+from tidemill.formats.event import Event, Op, row_or_none
+from tidemill.job.model import Source
+from tidemill.types import EPOCH, MAX_DIGITS, time_text
 
+OPS: dict[Any, Op] = {"c": "insert", "u": "update", "d": "delete", "r": "read", "t": "truncate"}
+BASE64 = re.compile(r"(?:[A-Za-z0-9+/]{4})*[A-Za-z0-9+/]{2}(?:[A-Za-z0-9+/]{2}|[A-Za-z0-9+/]=|==)")
+NUMBER = re.compile(r"[-+]?\d+(\.\d*)?([eE][-+]?\d+)?")
 UNAVAILABLE = "__debezium_unavailable_value"
+PLACEHOLDERS = UNAVAILABLE, [UNAVAILABLE], base64.b64encode(UNAVAILABLE.encode()).decode()
+NANOSECONDS = {"": 10**6, "Micro": 10**3, "Nano": 1}
 
 
-class Debezium:
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._sources: dict[str, list[Source]] = {}
-        for source in job.sources.values():
-            self._sources.setdefault(source.upstream.lower(), []).append(source)
-
-    def decode(self, message: bytes, place: str) -> list[Change]:
-        """Return the changes in a message: none for a heartbeat, DDL or another table."""
-        envelope = read_json(message)
-        if isinstance(envelope, dict) and "payload" in envelope:
-            envelope = envelope["payload"]
-        if envelope is None or _is_notice(envelope):
-            return []
-        if not isinstance(envelope, dict) or not isinstance(envelope.get("source"), dict):
-            raise InputError("expected a Debezium envelope, with `op`, `source` and `after`")
-        origin = envelope["source"]
-        table = str(origin.get("table"))
-        names = {table, f"{origin.get('db')}.{table}", f"{origin.get('schema')}.{table}"}
-        sources = [source for name in names for source in self._sources.get(name.lower(), ())]
-        return [change for source in sources for change in self._changes(source, envelope, place)]
-
-    def _changes(self, source: Source, envelope: Mapping[str, Any], place: str) -> list[Change]:
-        op, before, after = envelope.get("op"), envelope.get("before"), envelope.get("after")
-        position = self._position(envelope["source"])
-        # A row of Debezium's own snapshot comes before the change at its position.
-        at = (
-            version(self._job.epoch, position, 0)
-            if op == "r"
-            else version(self._job.epoch, position)
-        )
-        if op == "t":
-            raise InputError(f"{source.name} was truncated: run `tidemill full --allow-deletes`")
-        if op == "d" and isinstance(before, dict):
-            return [delete(source, before, at, place)]
-        if op not in ("c", "u", "r") or not isinstance(after, dict):
-            raise InputError(f"a change with op {op!r} lacks its row, or is of an unknown kind")
-        for field in source.types:
-            if after.get(field, UNAVAILABLE) == UNAVAILABLE:
-                raise InputError(
-                    f"the change lacks {source.name}.{field}: if the column exists, set "
-                    "binlog_row_image=FULL on MySQL, or REPLICA IDENTITY FULL on PostgreSQL"
-                )
-        changes = [upsert(source, after, at, place)]
-        if isinstance(before, dict) and all(before.get(f) is not None for f in source.key.fields):
-            old = delete(source, before, at, place)
-            if old.key != changes[0].key:
-                changes.append(old)
-        return changes
-
-    def _position(self, origin: Mapping[str, Any]) -> Position:
-        try:
-            if self._job.versions == "lsn":
-                return 0, origin["lsn"], 0
-            return int(origin["file"].rpartition(".")[2]), origin["pos"], origin.get("row") or 0
-        except (AttributeError, KeyError, ValueError):
-            hint = "; for PostgreSQL, set `versions: lsn`" if "lsn" in origin else ""
-            raise InputError(f"`source` has no {self._job.versions} position{hint}") from None
-
-
-def _is_notice(envelope: Any) -> bool:
-    """Heartbeats, schema changes, transaction markers and logical messages carry no row."""
+def recognises(document: dict[str, Any]) -> bool:
+    envelope = document.get("payload", document)
     if not isinstance(envelope, dict):
-        return False
+        return envelope is None
+    return "op" in envelope or _is_notice(envelope)
+
+
+def events(document: dict[str, Any]) -> Iterator[Event]:
+    envelope = document.get("payload", document)
+    if envelope is None or _is_notice(envelope):
+        return
+    origin, op = envelope.get("source"), str(envelope["op"])
+    if not isinstance(origin, dict) or op not in OPS:
+        raise InputError(f"a change lacks its `source`, or has the unknown op {op[:20]!r}")
+    before = row_or_none(envelope.get("before"))
+    yield Event(
+        OPS[op],
+        str(origin.get("table")),
+        (origin.get("db"), origin.get("schema")),
+        before,
+        row_or_none(envelope.get("after")),
+        origin.get("ts_ms"),
+        origin.get("row") or 0,
+        origin.get("file"),
+        origin.get("pos"),
+        origin.get("lsn"),
+        origin.get("server_id"),
+        is_minimal=before is not None,
+        spell=partial(_spell, document.get("schema") if "payload" in document else None),
+    )
+
+
+def is_unavailable(value: Any) -> bool:
+    """PostgreSQL leaves a large value out of an update that does not change it."""
+    return value in PLACEHOLDERS
+
+
+def _is_notice(envelope: dict[str, Any]) -> bool:
+    """Heartbeats, schema changes, transaction markers and logical messages carry no row."""
     if "op" in envelope:
         return bool(envelope["op"] == "m")
     marks_transaction = envelope.get("status") in ("BEGIN", "END")
     return envelope.keys() == {"ts_ms"} or "ddl" in envelope or marks_transaction
+
+
+def _spell(schema: Any, source: Source, row: Mapping[str, Any]) -> Mapping[str, Any]:
+    columns, spelled = _columns(schema), dict(row)
+    for field, kind in source.types.items():
+        if (value := row.get(field)) is None:
+            continue
+        try:
+            if kind.python in (Decimal, int, float) and isinstance(value, dict):
+                spelled[field] = _decimal(value["value"], value["scale"])
+            elif field in columns:
+                spelled[field] = _by_schema(value, columns[field])
+            elif kind.python in (Decimal, int) and isinstance(value, str):
+                spelled[field] = _by_declaration(value, source, field)
+        except (ArithmeticError, AttributeError, KeyError, TypeError, ValueError):
+            raise InputError(f"field {field!r} does not fit the type in its message") from None
+    return spelled
+
+
+def _columns(schema: Any) -> dict[str, Any]:
+    try:
+        rows = (
+            [part for part in schema["fields"] if part["field"] in ("before", "after")]
+            if schema
+            else []
+        )
+        return {column["field"]: column for part in rows[-1:] for column in part["fields"]}
+    except (KeyError, TypeError):
+        raise InputError("the message's `schema` is not one of Kafka Connect's") from None
+
+
+def _by_schema(value: Any, column: Mapping[str, Any]) -> Any:
+    name = column.get("name", "").rpartition(".")[2]
+    if name == "Decimal" and isinstance(value, str):
+        return _decimal(value, int(column["parameters"]["scale"]))
+    if name == "Bits":
+        return int.from_bytes(base64.b64decode(value), "little")
+    if match := re.fullmatch(r"(|Micro|Nano)Time(stamp)?", name):
+        span = timedelta(microseconds=value * NANOSECONDS[match[1]] // 1000)
+        return EPOCH + span if match[2] else time_text(span)
+    return value
+
+
+def _by_declaration(value: str, source: Source, field: str) -> Any:
+    """Without a schema, only the job can say whether a decimal is in base64, and its scale."""
+    kind, mode = source.types[field], source.options.decimals
+    if mode == "text" or not BASE64.fullmatch(value):
+        return value
+    scale, is_number = 0 if kind.python is int else kind.scale, NUMBER.fullmatch(value)
+    if mode == "base64" and scale is not None:
+        return _decimal(value, scale)
+    if is_number and not (scale or mode):
+        return value
+    if kind.scale is not None and not is_number:
+        return _decimal(value, kind.scale)
+    if scale is None:
+        remedy = "declare the column's scale, as in decimal(2)"
+    else:
+        remedy = f"set `decimals: base64` or `decimals: text` on {source.name}"
+    raise InputError(f"field {field!r}: {value[:40]!r} may be a number in base64; if so, {remedy}")
+
+
+def _decimal(text: str, scale: int) -> Decimal:
+    if len(text) > MAX_DIGITS:
+        raise ValueError
+    return Decimal(f"{int.from_bytes(base64.b64decode(text, validate=True), signed=True)}E{-scale}")

@@ -1,56 +1,88 @@
 """JSON, with numbers kept exact."""
 
 import codecs
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from decimal import Decimal
+from functools import cached_property
 from typing import IO, Any
 
 import msgspec
 
 from tidemill.errors import InputError
+from tidemill.formats.reader import Reader, Unreadable
+from tidemill.limits import MAX_NESTING, MAX_RECORD_BYTES, TOO_LARGE
 
 _decode = msgspec.json.Decoder(float_hook=Decimal).decode
 
 
 def read_json(text: bytes) -> Any:
+    if len(text) > MAX_RECORD_BYTES:
+        raise InputError(TOO_LARGE)
     try:
         return _decode(text.removeprefix(codecs.BOM_UTF8))
     except UnicodeError:
         raise InputError("the text is not UTF-8; save it as UTF-8") from None
-    except (msgspec.DecodeError, ArithmeticError, RecursionError) as error:
+    except RecursionError:
+        raise InputError(f"the record nests deeper than the limit of {MAX_NESTING}") from None
+    except (msgspec.DecodeError, ArithmeticError) as error:
         if b"\0" in text[:4]:
             raise InputError("the text is not UTF-8; save it as UTF-8") from None
         raise InputError(f"expected one whole JSON object on each line: {error}") from None
 
 
-class JsonLines:
+class JsonLines(Reader):
     """The objects on the lines that begin in a range of bytes."""
 
-    def __init__(self, file: IO[bytes], start: int, stop: int | None) -> None:
+    def __init__(
+        self, file: IO[bytes], fields: Collection[str], start: int, stop: int | None
+    ) -> None:
         self._file = file
+        self._fields = fields
         self._stop = stop
         if start:
             file.seek(start - 1)
-            file.readline()
+            self._skip_line()
         self._first = file.tell()
         self._lines = 0
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        offset = self._first
-        for line in self._file:
-            if self._stop is not None and offset >= self._stop:
-                return
+    def __iter__(self) -> Iterator[dict[str, Any] | Unreadable]:
+        offset, read, stop = self._first, self._file.readline, self._stop
+        while (stop is None or offset < stop) and (line := read(MAX_RECORD_BYTES + 1)):
             offset += len(line)
             self._lines += 1
             if line.removeprefix(codecs.BOM_UTF8).strip():
-                if not isinstance(raw := read_json(line), dict):
-                    raise InputError("expected one JSON object on each line")
-                yield raw
+                yield self._parse(line)
+            if len(line) > MAX_RECORD_BYTES and not line.endswith(b"\n"):
+                offset += self._skip_line()
 
     def line(self) -> int:
-        """Return the number of the line last read. Reading cannot go on after this."""
-        self._file.seek(0)
-        lines, left = self._lines, self._first
-        while left and (block := self._file.read(min(left, 1 << 20))):
-            lines, left = lines + block.count(b"\n"), left - len(block)
+        return self._lines_above + self._lines
+
+    def _parse(self, line: bytes) -> dict[str, Any] | Unreadable:
+        try:
+            if not isinstance(raw := read_json(line), dict):
+                raise InputError("expected one JSON object on each line")
+        except InputError as error:
+            return Unreadable(error, line)
+        if len(raw) > len(self._fields) + len(self.ignored):
+            self.ignored = frozenset(raw.keys() - self._fields)
+        return raw
+
+    def _skip_line(self) -> int:
+        skipped = 0
+        while piece := self._file.readline(1 << 20):
+            skipped += len(piece)
+            if piece.endswith(b"\n"):
+                break
+        return skipped
+
+    @cached_property
+    def _lines_above(self) -> int:
+        lines, left = 0, self._first
+        if left:
+            here = self._file.tell()
+            self._file.seek(0)
+            while left and (block := self._file.read(min(left, 1 << 20))):
+                lines, left = lines + block.count(b"\n"), left - len(block)
+            self._file.seek(here)
         return lines

@@ -95,6 +95,12 @@ class Code:
         return file is not None and not Path(file).is_relative_to(self._folder)
 
 
+def forget_modules() -> None:
+    """Have the next job import its modules afresh, as a new process would."""
+    with _lock:
+        _imported.clear()
+
+
 def _imports(tree: ast.AST, package: str) -> Iterator[str]:
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):

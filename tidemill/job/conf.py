@@ -16,6 +16,7 @@ class Tuning(Options):
     buffer_records: int = Field(20_000, gt=0, description="Most changes that wait for a thread.")
     page_rows: int = Field(1000, gt=0, description="Most roots that are built under one ticket.")
     lease_s: float = Field(600, gt=0, description="Age at which a ticket is given up.")
+    error_budget: int = Field(0, ge=0, description="Most dead letters that the store may hold.")
     task_bytes: int = Field(16 << 20, gt=0, description="Snapshot bytes that one task loads.")
     task_rows: int = Field(50_000, gt=0, description="Rows, roughly, that one task builds.")
 

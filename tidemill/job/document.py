@@ -1,5 +1,6 @@
 """A YAML file that collects its mistakes, each with its line and column."""
 
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,7 +19,7 @@ class Document:
         self.path = path
         self._problems: dict[tuple[int, int, str], None] = {}
         try:
-            self._tree = YAML().load(path.read_text(encoding="utf-8-sig"))
+            self._tree = _parse(path.read_text(encoding="utf-8-sig"))
         except MarkedYAMLError as error:
             place = f"{path}:{error.problem_mark.line + 1}:{error.problem_mark.column + 1}"
             raise JobError(f"{place}: {str(error.problem).partition(' with value')[0]}") from None
@@ -71,6 +72,12 @@ class Document:
             except (AttributeError, LookupError, TypeError):
                 break
         return line + 1, column + 1
+
+
+@lru_cache(maxsize=16)
+def _parse(text: str) -> Any:
+    """Slow, and every session loads its job. Nothing alters the tree."""
+    return YAML().load(text)
 
 
 def _model_at(model: Any, where: Where) -> Any:

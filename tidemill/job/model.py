@@ -16,7 +16,7 @@ class Source(Schema):
         super().__init__(spec.fields, spec.key)
         self.name = name
         self.upstream = spec.table or name
-        self.nulls = spec.nulls
+        self.options = spec
 
 
 class Table(Schema):

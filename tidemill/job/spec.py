@@ -34,7 +34,13 @@ class SourceSpec(Options):
     key: Names = Field(description="The field or fields of the primary key.")
     fields: Fields = Field(description="The fields to mirror, with their types.")
     table: str | None = Field(None, description="Its name upstream, as TABLE or DATABASE.TABLE.")
-    nulls: list[str] | None = Field(None, description="The texts that mean null in its CSV files.")
+    on_truncate: Literal["stop", "delete"] = Field("stop", description="What a TRUNCATE does.")
+    decimals: Literal["text", "base64"] | None = Field(None, description="As Debezium sends them.")
+    columns: list[str] | None = Field(None, description="The columns of files with no header.")
+    dialect: Literal["quoted", "escaped", "plain"] | None = Field(
+        None, description="How its delimited files hold a separator or a line break in a value."
+    )
+    nulls: list[str] | None = Field(None, description="The texts that mean null in those files.")
 
 
 class TableSpec(Options):
@@ -52,7 +58,9 @@ class StepSpec(BaseModel, extra="allow", frozen=True):
 
 class JobSpec(Options):
     name: Name = Field(description="Names the job's state in the store.")
-    versions: Literal["binlog", "lsn"] = Field("binlog", description="What orders the changes.")
+    versions: Literal["binlog", "lsn", "time"] = Field(
+        "binlog", description="What orders the changes."
+    )
     epoch: int = Field(0, ge=0, lt=1 << 16, description="Raised when log positions start again.")
     files: list[str] = Field([], description="Patterns for data files that the executors read.")
     requires: list[str] = Field([], description="Modules that are imported out of plain sight.")

@@ -13,13 +13,14 @@ from pymysqlreplication import BinLogStreamReader, event, row_event
 from pymysqlreplication.constants import NONE_SOURCE
 
 from tidemill.errors import InputError
+from tidemill.formats.event import Message
 from tidemill.job.model import Source
 from tidemill.mysql import snapshot, statements
 from tidemill.mysql.server import Server, failover, log_end
-from tidemill.mysql.values import json_text, spell
+from tidemill.mysql.values import ENCODER, json_text, spell
 from tidemill.protocol.change import split_version
 from tidemill.protocol.state import State
-from tidemill.stream.feed import Batch, Feed, Input, Message
+from tidemill.stream.feed import Batch, Feed, Input
 
 HEARTBEAT_S = 0.05
 BATCH_S = 0.5
@@ -51,7 +52,7 @@ class BinlogFeed(Feed):
 
     def __init__(self, input: Input, state: State) -> None:
         super().__init__(msgspec.structs.replace(input, format="debezium"), state)
-        self._state, self._server = state, Server(input, state)
+        self._server = Server(input, state)
         self._sources = list(state.job.sources.values())
         self._row = f"position/{state.reader_id()}/binlog".encode()
         self._safe = self._start()
@@ -213,7 +214,7 @@ class BinlogFeed(Feed):
         file = self._reader.log_file
         origin = {"table": source.upstream, "file": file, "pos": self._begin, "row": row}
         return Message(
-            msgspec.json.encode({"op": op, "source": origin, **images}), f"{file}:{self._begin}"
+            ENCODER.encode({"op": op, "source": origin, **images}), f"{file}:{self._begin}"
         )
 
     def _commit(self, position: tuple[int, int]) -> None:

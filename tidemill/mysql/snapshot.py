@@ -11,7 +11,7 @@ import msgspec
 from tidemill.errors import InputError
 from tidemill.job.model import Source
 from tidemill.mysql.server import Server, log_end, quoted
-from tidemill.mysql.values import spell
+from tidemill.mysql.values import ENCODER, spell
 from tidemill.protocol.state import State
 from tidemill.stream.feed import Input
 
@@ -38,7 +38,7 @@ def copy(input: Input, state: State, folder: Path) -> Iterator[Counter[str]]:
         for source in sources:
             with (folder / f"{source.name}.jsonl").open("wb") as file:
                 for page in _ranges(server, cursor, source):
-                    file.write(msgspec.json.Encoder().encode_lines(page))
+                    file.write(ENCODER.encode_lines(page))
                     rows[source.name] += len(page)
                     yield Counter(copied=sum(rows.values()))
     (folder / "_counts.json").write_bytes(msgspec.json.encode(rows))

@@ -7,6 +7,9 @@ from typing import Any
 
 import msgspec
 
+from tidemill.types import time_text
+
+ENCODER = msgspec.json.Encoder(decimal_format="number")
 ZERO_IN_DATE = re.compile(r"0000-|\d{4}-00-|\d{4}-\d\d-00")
 
 
@@ -31,10 +34,7 @@ def spell(value: Any, column_type: str) -> Any:
         case "date" | "datetime" | "timestamp" if ZERO_IN_DATE.match(str(value)):
             return None
         case "time" if isinstance(value, timedelta):
-            minutes, seconds = divmod(abs(value) // timedelta(seconds=1), 60)
-            fraction = f".{abs(value).microseconds:06}".rstrip("0").rstrip(".")
-            sign = "-" if value < timedelta() else ""
-            return f"{sign}{minutes // 60:02}:{minutes % 60:02}:{seconds:02}{fraction}"
+            return time_text(value)
     return value
 
 
@@ -48,7 +48,7 @@ def json_text(value: Any) -> str:
             return list(map(decoded, node))
         return node.decode() if isinstance(node, bytes) else node
 
-    return msgspec.json.Encoder(decimal_format="number").encode(decoded(value)).decode()
+    return ENCODER.encode(decoded(value)).decode()
 
 
 def _shortest(value: float) -> float:

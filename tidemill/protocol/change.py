@@ -3,20 +3,30 @@
 import re
 import struct
 from collections.abc import Mapping
+from contextlib import suppress
+from datetime import timedelta
 from typing import Any, NamedTuple
 
 from tidemill.errors import InputError
 from tidemill.job.model import Source
+from tidemill.limits import MAX_RECORD_BYTES, TOO_LARGE
 from tidemill.schema import pack
+from tidemill.types import EPOCH, TYPES
 
 Position = tuple[int, int, int]
-"""A place in the upstream log: (binlog number, offset, row), or (0, LSN, 0)."""
+"""A place in the upstream log: (binlog number, offset, row), (0, LSN, 0) or (ms, message, row)."""
+
+EXAMPLES = {"binlog": "mysql-bin.000007:4", "lsn": "16/B374D848", "time": "2020-07-17T10:00:00Z"}
 
 _VERSION = struct.Struct(">HQQIQ")
 VERSION_BYTES = _VERSION.size
 # A snapshot's position is that of the first change it lacks, so a change beats any run there.
-_AFTER_EVERY_RUN = (1 << 64) - 1
+AFTER_EVERY_RUN = (1 << 64) - 1
 TOMBSTONE = b""
+PARTIAL = b"\xc1"
+"""Begins a value that holds only some fields. No packed record begins with it."""
+EVERY_KEY = b""
+"""The key of a truncate."""
 
 
 class Change(NamedTuple):
@@ -30,22 +40,40 @@ class Change(NamedTuple):
 
 def upsert(source: Source, raw: Mapping[str, Any], version: bytes, place: str = "") -> Change:
     record = source.read(raw)
+    return Change(source.name, source.key.of(record), version, _packed(record), place)
+
+
+def patch(source: Source, raw: Mapping[str, Any], version: bytes, place: str = "") -> Change:
+    """Change the fields that `raw` has, and keep the others."""
+    record = {field: value for field, value in source.read(raw).items() if field in raw}
+    return Change(source.name, source.key.of(record), version, PARTIAL + _packed(record), place)
+
+
+def _packed(record: Mapping[str, Any]) -> bytes:
     try:
-        return Change(source.name, source.key.of(record), version, pack(record), place)
+        value = pack(record)
     except (OverflowError, UnicodeError) as error:
         raise InputError(f"the record cannot be stored: {error}") from None
+    if len(value) > MAX_RECORD_BYTES:
+        raise InputError(TOO_LARGE)
+    return value
 
 
 def delete(source: Source, raw: Mapping[str, Any], version: bytes, place: str = "") -> Change:
     return Change(source.name, source.key.of(raw), version, TOMBSTONE, place)
 
 
-def version(epoch: int, position: Position, run: int = _AFTER_EVERY_RUN) -> bytes:
+def version(epoch: int, position: Position, run: int = AFTER_EVERY_RUN) -> bytes:
     """Return bytes that sort as the changes happened. Only a snapshot has a `run`."""
     try:
         return _VERSION.pack(epoch, *position, run)
     except struct.error:
         raise InputError(f"{position} is not a position in a log") from None
+
+
+def snapshot_version(epoch: int, position: Position) -> bytes:
+    """Return a version above that of every dump at this position, and below every change there."""
+    return version(epoch, position, AFTER_EVERY_RUN - 1)
 
 
 def split_version(version: bytes) -> tuple[int, Position]:
@@ -54,20 +82,26 @@ def split_version(version: bytes) -> tuple[int, Position]:
 
 
 def parse_position(text: str | int, versions: str) -> Position:
-    """Read `mysql-bin.000007:4` or `16/B374D848`, as the job's `versions` asks, or a number."""
-    text = str(text).strip()
+    """Read a position of the kind that the job's `versions` asks for, or a plain number."""
+    counter, text = isinstance(text, int) or versions != "time", str(text).strip()
+    if versions == "time":
+        with suppress(ValueError, OverflowError):
+            if (moment := TYPES["timestamp"].convert(text)) and moment > EPOCH:
+                # Changes carry whole seconds, so the snapshot may lack any from its own second.
+                return int(moment.timestamp()) * 1000, 0, 0
     if versions == "binlog" and (match := re.fullmatch(r".*\.(\d+):(\d+)(?::(\d+))?", text)):
         return int(match[1]), int(match[2]), int(match[3] or 0)
     if versions == "lsn" and (
         match := re.fullmatch(r"([0-9A-F]{1,8})/([0-9A-F]{1,8})", text, re.I)
     ):
         return 0, int(match[1], 16) << 32 | int(match[2], 16), 0
-    if re.fullmatch(r"\d{1,20}", text):
+    if text == "0" or (counter and re.fullmatch(r"\d{1,20}", text)):
         return 0, int(text), 0
-    example = "mysql-bin.000007:4" if versions == "binlog" else "16/B374D848"
-    raise InputError(f"{text[:80]!r} is not a {versions} position, such as {example}")
+    raise InputError(f"{text[:80]!r} is not a {versions} position, such as {EXAMPLES[versions]}")
 
 
-def describe_position(position: Position) -> str:
+def describe_position(position: Position, versions: str) -> str:
     number, offset, _ = position
+    if number and versions == "time":
+        return f"{EPOCH + timedelta(milliseconds=number):%Y-%m-%dT%H:%M:%SZ}"
     return f"binlog {number}, offset {offset}" if number else str(offset)

@@ -1,21 +1,25 @@
 """Each source's rows by version, and the copies of children that lie under their parents.
 
-A mirror row has a cell for each stamp (generation and version), and the highest counts. An index
-row has a cell for each child's key and stamp. All writes are blind, and commute.
+A mirror row has a cell for each stamp (generation and version), and the highest counts; if
+it holds only some fields, those below it give the rest. An index row has a cell for each child's
+key and stamp. All writes are blind, and commute.
 """
 
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from itertools import pairwise
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from itertools import pairwise, product
+from operator import attrgetter
 from typing import Any
 
 import msgspec
 
 from tidemill.errors import InputError
-from tidemill.protocol.change import TOMBSTONE, Change
+from tidemill.limits import MAX_KEY_BYTES
+from tidemill.protocol.change import PARTIAL, TOMBSTONE, Change
 from tidemill.protocol.state import STAMP_BYTES, State, prefix
-from tidemill.schema import MAX_KEY_BYTES, Key
+from tidemill.schema import Key, pack
 from tidemill.stores import Cells
 
 PREFIX_BYTES = 6
@@ -27,15 +31,43 @@ _unpack = msgspec.msgpack.Decoder(dict[str, Any]).decode
 
 def newest(cells: Cells | None, floor: bytes) -> bytes:
     """Return the packed record that a mirror row holds, or TOMBSTONE."""
-    return cells[stamp] if cells and (stamp := max(cells)) >= floor else TOMBSTONE
+    if not cells or (stamp := max(cells)) < floor:
+        return TOMBSTONE
+    if not cells[stamp].startswith(PARTIAL):
+        return cells[stamp]
+    base, *patches = _needed(cells)
+    if base < floor or cells[base][:1] in (TOMBSTONE, PARTIAL):
+        return TOMBSTONE  # until the rest of the row arrives
+    record = _fields(cells[base])
+    for stamp in patches:
+        record |= _fields(cells[stamp])
+    return pack(record)
 
 
 def children(cells: Cells | None, floor: bytes) -> list[bytes]:
-    """Return the packed records that an index row holds."""
-    if not cells:
-        return []
-    latest = {n[:-STAMP_BYTES]: cells[n] for n in sorted(cells) if n[-STAMP_BYTES:] >= floor}
-    return [value for value in latest.values() if value]
+    """Return the packed records that an index row holds. Some may have left this parent."""
+    rows: dict[bytes, Cells] = defaultdict(dict)
+    for name, value in (cells or {}).items():
+        rows[name[:-STAMP_BYTES]][name[-STAMP_BYTES:]] = value
+    return [value for row in rows.values() if (value := newest(row, floor))]
+
+
+def _needed(cells: Cells) -> list[bytes]:
+    """Return, oldest first, the stamps that still give a field. Mostly that is just the newest."""
+    stamps: list[bytes] = []
+    covered: set[str] = set()
+    for stamp in sorted(cells, reverse=True):
+        if not cells[stamp].startswith(PARTIAL):
+            return [stamp, *reversed(stamps)]
+        if not stamps or _fields(cells[stamp]).keys() - covered:
+            stamps.append(stamp)
+            covered |= _fields(cells[stamp]).keys()
+    return stamps[::-1]
+
+
+def _fields(value: bytes) -> dict[str, Any]:
+    """Untyped, since a cell from an earlier generation may have other fields."""
+    return _unpack(value.removeprefix(PARTIAL))
 
 
 class Index:
@@ -43,17 +75,18 @@ class Index:
         self.key = key
         self.prefix = prefix(b"c", source, *key.fields)
 
-    def parent(self, value: bytes) -> bytes | None:
-        """Return the parent that a packed record names, if any."""
-        if not value:
-            return None
-        # Untyped, since a cell from an earlier generation may have other fields.
-        record = _unpack(value)
-        try:
-            parent = self.key.encode([record.get(field) for field in self.key.fields])
-        except InputError:
-            return None
-        return parent if parent and len(parent) <= MAX_KEY_BYTES else None
+    def parents(self, cells: Cells) -> set[bytes]:
+        """Return each parent that any of a row's versions names, or could in another order."""
+        records, fields = [_fields(value) for value in cells.values() if value], self.key.fields
+        named: Iterable[Sequence[Any]] = ([record.get(f) for f in fields] for record in records)
+        if any(value.startswith(PARTIAL) for value in cells.values()):
+            named = product(*({record.get(field) for record in records} for field in fields))
+        parents = set()
+        for values in named:
+            with suppress(InputError):
+                if (parent := self.key.encode(values)) and len(parent) <= MAX_KEY_BYTES:
+                    parents.add(parent)
+        return parents
 
 
 class Mirror:
@@ -67,17 +100,20 @@ class Mirror:
             self.indexes[source][fields] = Index(source, key)
 
     def write(self, changes: Iterable[Change], generation: bytes) -> dict[bytes, Change]:
-        """Write the newest change to each row, and return those by their rows' keys."""
+        """Write the changes that still count, and return the newest by its row's key."""
         latest: dict[bytes, Change] = {}
-        for change in changes:
-            row = self.prefixes[change.source] + change.key
-            if row not in latest or latest[row].version <= change.version:
-                latest[row] = change
-        self._put({row: {generation + c.version: c.value} for row, c in latest.items()})
+        rows: dict[bytes, Cells] = {}
+        for change in sorted(changes, key=attrgetter("version")):
+            latest[row := self.prefixes[change.source] + change.key] = change
+            if change.value.startswith(PARTIAL) and row in rows:
+                rows[row][generation + change.version] = change.value
+            else:
+                rows[row] = {generation + change.version: change.value}
+        self._put(rows)
         return latest
 
     def index(self, rows: Iterable[tuple[str, bytes, Cells]]) -> tuple[Garbage, dict[Any, bytes]]:
-        """Put each (source, key, cells) under the parent that it names, and out of earlier ones.
+        """Copy each (source, key, cells) under every parent that it names, or has named.
 
         Returns the cells that are now outdated, and a child for each (source, fields, parent).
         """
@@ -85,15 +121,13 @@ class Mirror:
         garbage: Garbage = defaultdict(list)
         touched = {}
         for source, key, cells in rows:
-            *older, top = sorted(cells)
-            if older:
+            needed = _needed(cells) if len(cells) > 1 else list(cells)
+            if older := [stamp for stamp in cells if stamp not in needed]:
                 garbage[self.prefixes[source] + key] = older
             for fields, index in self.indexes[source].items():
-                current = index.parent(cells[top])
-                parents = {current, *(index.parent(cells[stamp]) for stamp in older)}
-                for parent in filter(None, parents):
+                for parent in index.parents(cells):
                     row = index.prefix + parent
-                    copies[row][key + top] = cells[top] if parent == current else TOMBSTONE
+                    copies[row] |= {key + stamp: cells[stamp] for stamp in needed}
                     if older:
                         garbage[row] += [key + stamp for stamp in older]
                     touched[source, fields, parent] = key

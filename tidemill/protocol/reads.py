@@ -7,9 +7,9 @@ from typing import Any
 
 from tidemill.errors import InputError
 from tidemill.job.model import Chain, Read
+from tidemill.limits import MAX_KEY_BYTES
 from tidemill.protocol.mirror import Mirror, children, newest
 from tidemill.protocol.state import State, prefix
-from tidemill.schema import MAX_KEY_BYTES
 from tidemill.stores import Cells
 
 
@@ -65,9 +65,13 @@ class PageReader:
         """Each answer is unpacked afresh, so a step that alters it harms no other root."""
         if type(token) is list:
             return [self.answer(read, each) for each in token]
-        source, cells = self._plans[read][3], self._rows.get(token)
+        (encode, start, _, source), cells = self._plans[read], self._rows.get(token)
         if read.children:
-            records = map(source.unpack, children(cells, self._floors[read.source]))
+            records = [
+                record
+                for record in map(source.unpack, children(cells, self._floors[read.source]))
+                if encode([record[field] for field in read.fields]) == token[len(start) :]
+            ]
             return sorted(records, key=itemgetter(*source.key.fields))
         value = newest(cells, self._floors[read.source])
         return source.unpack(value) if value else None

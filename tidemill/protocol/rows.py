@@ -1,5 +1,6 @@
 """An output row as text that any HBase client can read. docs/stores.md gives the encoding."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -7,7 +8,8 @@ import msgspec
 
 from tidemill.errors import InputError, StoreError, unknown
 from tidemill.job.model import Table
-from tidemill.schema import MAX_KEY_BYTES, Record, convert
+from tidemill.limits import MAX_KEY_BYTES, MAX_RECORD_BYTES, TOO_LARGE
+from tidemill.schema import Record, convert
 from tidemill.stores import Cells, Store
 from tidemill.types import TYPES, to_json
 
@@ -32,6 +34,18 @@ class Rows:
             raise InputError(f"a row key takes 1 to {MAX_KEY_BYTES} bytes, not {len(text)}")
         return text
 
+    def root(self, row: bytes) -> bytes | None:
+        """Return the packed key of the root that a row key names, if it can name one."""
+        key, parts = self.table.root.key, [row]
+        if len(self.table.key.fields) > 1:
+            escaped = re.findall(rb"((?:\\.|[^|\\])*)\|", row + b"|", re.DOTALL)
+            parts = [re.sub(rb"\\(.)", rb"\1", part, flags=re.DOTALL) for part in escaped]
+        try:
+            values = [kind.from_text(part) for kind, part in zip(key.types, parts, strict=False)]
+            return key.of(dict(zip(key.fields, values, strict=True)))
+        except (InputError, ValueError):
+            return None
+
     def cells(self, record: Mapping[str, Any]) -> Cells:
         if not record.keys() <= self.table.types.keys():
             extra = next(name for name in record if name not in self.table.types)
@@ -46,7 +60,11 @@ class Rows:
             values[name] = value
             if value is not None:
                 cells[column] = kind.to_text(value)
-        return {JSON_CELL: to_json(values)} if self.table.layout == "json" else cells
+        if self.table.layout == "json":
+            cells = {JSON_CELL: to_json(values)}
+        if sum(map(len, cells.values())) > MAX_RECORD_BYTES:
+            raise InputError(TOO_LARGE)
+        return cells
 
     def record(self, cells: Cells) -> Record:
         try:

@@ -32,6 +32,8 @@ class Runner:
         self.chain = chain
         self._executors: dict[str, Executor] = {}
         self._cleanups = ExitStack()
+        self.watch: Callable[[Mapping[str, Column]], None] | None = None
+        """Called with all the values of each run."""
 
     def run(
         self, roots: Mapping[bytes, Record], reader: Reader, put: Callable[[str, bytes, Any], None]
@@ -58,6 +60,8 @@ class Runner:
             for read, column in waiting:
                 for at, token in column.items():
                     column[at] = reader.answer(read, token)
+        if self.watch:
+            self.watch(columns)
 
     def close(self) -> None:
         self._executors.clear()
@@ -143,7 +147,7 @@ class Runner:
             line = next(_own_lines(error, step.use), "")
             what = f"{type(error).__name__}: {error}{line}"
         return StepError(
-            f"step {step.name!r} failed{where}: {what}", root.name, at[0] if at else b""
+            f"step {step.name!r} failed{where}: {what}", root.name, at[0] if at else b"", step.name
         )
 
 

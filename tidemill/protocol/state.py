@@ -98,11 +98,11 @@ class State:
             self.forget_positions()
         self.store.put(self.table, {ROW: {b"format": FORMAT, b"job": msgspec.json.encode(ours)}})
 
-    def raise_floors(self, stamp: bytes) -> None:
+    def raise_floors(self, stamp: bytes, sources: Iterable[str]) -> None:
         """Each stamp is a cell of its own, so a floor cannot fall."""
-        old = [name for name in self._cells() if name.startswith(b"floor:")]
-        floors = {b"floor:" + source.encode() + stamp: b"" for source in self.job.sources}
-        self.store.put(self.table, {ROW: floors})
+        starts = {b"floor:" + source.encode() for source in sources}
+        old = [name for name in self._cells() if name[:-STAMP_BYTES] in starts]
+        self.store.put(self.table, {ROW: {start + stamp: b"" for start in starts}})
         lower = [name for name in old if name[-STAMP_BYTES:] < stamp]
         self.store.delete(self.table, {ROW: lower})
 
@@ -121,6 +121,10 @@ class State:
 
     def noted(self, name: str) -> bytes | None:
         return self._cells().get(name.encode())
+
+    def notes(self, starts: tuple[str, ...]) -> dict[str, bytes]:
+        cells = {name.decode("latin-1"): value for name, value in self._cells().items()}
+        return {name: value for name, value in cells.items() if name.startswith(starts)}
 
     def _cells(self) -> Cells:
         cells = self.store.get(self.table, [ROW]).get(ROW, {})

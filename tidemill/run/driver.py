@@ -15,13 +15,15 @@ import msgspec
 
 from tidemill.errors import StepError, TidemillError, unknown
 from tidemill.formats.files import is_url
-from tidemill.formats.snapshot import Part, Snapshot
+from tidemill.formats.messages import FORMATS
+from tidemill.formats.parts import Part
+from tidemill.formats.snapshot import Snapshot
 from tidemill.job.conf import Conf, Tuning
 from tidemill.protocol.state import State
 from tidemill.run.board import Board, Report, Stopped, total
 from tidemill.run.container import Container
 from tidemill.run.work import Work
-from tidemill.stream.feed import FORMATS, Input, feed_class
+from tidemill.stream.feed import Input, feed_class
 
 WATCH_S = 0.25
 GRACE_S = 15
@@ -45,13 +47,13 @@ class Driver:
     def input(self, location: str, format: str = "debezium", until_idle: bool = False) -> Input:
         if format not in FORMATS:
             raise TidemillError(unknown("format", format, FORMATS))
-        if not is_url(location):
-            return Input(str(Path(location).resolve()), format, until_idle)
-        settings = {"kafka": self.conf.kafka, "mysql": self.conf.mysql}
-        return Input(location, format, until_idle, settings.get(location.partition(":")[0], {}))
+        location = location if is_url(location) else str(Path(location).resolve())
+        sections = {"kafka": self.conf.kafka, "mysql": self.conf.mysql}
+        settings = sections.get(location.partition(":")[0], {})
+        return Input(location, format, until_idle, settings, self.tuning.error_budget)
 
     def parts(self, snapshot: Snapshot) -> list[Part]:
-        files = snapshot.all_files()
+        files = snapshot.entries()
         name = msgspec.json.encode([self.state.store.location, self.state.job.name, files])
         copies = self.container.share(files, hashlib.sha256(name).hexdigest()[:16])
         return list(snapshot.parts(self.tuning.task_bytes, copies))

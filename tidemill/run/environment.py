@@ -6,7 +6,7 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path, PurePath
@@ -17,6 +17,7 @@ from packaging.utils import canonicalize_name
 
 from tidemill import plugins
 from tidemill.formats.files import Entry, is_url
+from tidemill.formats.parts import kind_of
 from tidemill.job.model import Job
 
 FOLDER = "tidemill-env"
@@ -40,7 +41,7 @@ def pack(job: Job, store: str, extras: Iterable[str]) -> Path:
     if entry := plugins.installed("store").get(store.partition("://")[0]):
         modules |= {entry.module.partition(".")[0]} - {"tidemill"}
     owners = metadata.packages_distributions()
-    wanted = [Requirement(f"tidemill[{','.join(extras)}]")]
+    wanted = [Requirement(f"tidemill[{','.join(set(extras))}]")]
     wanted += [Requirement(name) for module in modules for name in owners.get(module, ())]
 
     startup = STARTUP.format(version=sys.version_info[:2], python=PYTHON)
@@ -52,9 +53,10 @@ def pack(job: Job, store: str, extras: Iterable[str]) -> Path:
     return _archive(files)
 
 
-def extras_for(files: Iterable[Entry]) -> list[str]:
+def extras_for(files: Sequence[Entry]) -> list[str]:
     """Name the extras of Tidemill that a task needs to read these files."""
-    return ["hdfs"] * any(is_url(file.path) for file in files)
+    remote = ["hdfs" for file in files if is_url(file.path)]
+    return [*remote, *("parquet" for file in files if kind_of(file.path) == "parquet")]
 
 
 def _with_dependencies(wanted: list[Requirement]) -> Iterator[metadata.Distribution]:

@@ -26,6 +26,10 @@ class Site:
             assert conf
             self.conf = conf
 
+    def tune(self, **options: int) -> None:
+        worker = self.conf.worker.model_copy(update=options)
+        self.conf = self.conf.model_copy(update={"worker": worker})
+
     def store(self, location: str | None = None) -> Store:
         default = self._job.path.parent / ".tidemill"
         store = open_store(location or expand(self.conf.store) or str(default))

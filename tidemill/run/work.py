@@ -13,7 +13,8 @@ from typing import Any, Self
 
 import msgspec
 
-from tidemill.dump.tasks import decode_task
+from tidemill.dump.load import Compare, Load
+from tidemill.dump.ranges import Build, Count, Prune
 from tidemill.errors import StoreError
 from tidemill.job import load_job
 from tidemill.job.conf import Tuning
@@ -22,6 +23,11 @@ from tidemill.protocol.writer import Writer
 from tidemill.run.board import Board, Stopped
 from tidemill.stores import open_store
 from tidemill.stream.feed import Batch, Feed, Input, feed_class
+from tidemill.verify.tasks import CheckRoots, CheckRows
+
+_decode_task = msgspec.json.Decoder(
+    Load | Compare | Count | Build | Prune | CheckRoots | CheckRows
+).decode
 
 
 class Work(msgspec.Struct, frozen=True):
@@ -67,7 +73,7 @@ class Session:
 
     def perform(self, text: str, alive: Callable[[], object] = lambda: None) -> Counter[str]:
         """Do one task, calling `alive` between pages. It may be done twice, even at once."""
-        task = decode_task(text)
+        task = _decode_task(text)
         self.writer.counts = counts = Counter[str]()
         with self._reporting(task.name, lambda: counts), suppress(Stopped):
             self._board.beat(task.name, counts)

@@ -9,11 +9,12 @@ import msgspec
 
 from tidemill import plugins
 from tidemill.errors import InputError
-from tidemill.formats.debezium import Debezium
-from tidemill.protocol.change import Change
+from tidemill.formats.event import Message
+from tidemill.formats.messages import Decoder, WrongFormat
+from tidemill.protocol.change import Change, split_version
+from tidemill.protocol.letters import DeadLetters, MessageLetter
 from tidemill.protocol.state import State
-
-FORMATS = {"debezium": Debezium}
+from tidemill.stream.restarts import Restarted, Restarts
 
 
 class Input(msgspec.Struct, frozen=True):
@@ -22,13 +23,7 @@ class Input(msgspec.Struct, frozen=True):
     until_idle: bool = False
     settings: dict[str, Any] = {}
     """The feed's section of the profile, with its ${NAMES} still to be filled in."""
-
-
-class Message(NamedTuple):
-    data: bytes
-    place: str
-    offset: int = 0
-    """Orders the messages of one second, in a format that has no log position."""
+    error_budget: int = 0
 
 
 class Batch(NamedTuple):
@@ -44,7 +39,10 @@ class Feed(ABC):
     def __init__(self, input: Input, state: State) -> None:
         self.input = input
         self.counts: Counter[str] = Counter()
-        self._format = FORMATS[input.format](state.job)
+        self._state = state
+        self._decoder = Decoder(state.job, input.format, state.job.epoch)
+        self._letters = DeadLetters(state, input.error_budget)
+        self._restarts = Restarts(state)
         self._error: InputError | None = None
 
     def poll(self, limit: int) -> Batch | None:
@@ -60,17 +58,45 @@ class Feed(ABC):
     def close(self) -> None: ...
 
     def _decode(self, messages: Iterable[Message], commit: Callable[[], None] | None) -> Batch:
-        """Decode the messages. Those before a bad one are applied, but not committed."""
+        """Messages before one that stops the stream are applied, but not committed."""
         changes: list[Change] = []
-        for message, place, _ in messages:
-            try:
-                decoded = self._format.decode(message, place)
-            except InputError as error:
-                self._error = InputError(f"{place}: {error}")
-                return Batch(changes)
-            changes += decoded
-            self.counts["skipped"] += not decoded
-        return Batch(changes, commit)
+        try:
+            for message in messages:
+                changes += self._changes(message)
+        except InputError as error:
+            self._error = InputError(f"{message.place}: {error}")
+            return Batch(changes)
+        finally:
+            for column in self._decoder.ignored:
+                self.counts[f"ignored:{column}"] = 1
+        mark = self._restarts.saving() if changes else b""
+
+        def then() -> None:
+            self._restarts.save(mark)
+            if commit:
+                commit()
+
+        return Batch(changes, commit and then)
+
+    def _changes(self, message: Message) -> list[Change]:
+        try:
+            changes = [
+                change
+                for event, made in self._decoder.decode(message)
+                if self._restarts.is_current(event, split_version(made[0].version)[1])
+                for change in made
+            ]
+        except (Restarted, WrongFormat):
+            raise
+        except InputError as error:
+            origin = self.input.format, message.offset, self._state.job.epoch
+            self._letters.add(
+                MessageLetter(message.place, "decode", str(error), message.data, *origin), error
+            )
+            self.counts["rejected"] += 1
+            return []
+        self.counts["skipped"] += not changes
+        return changes
 
 
 def feed_class(input: Input) -> type[Feed]:

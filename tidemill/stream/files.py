@@ -6,16 +6,17 @@ import os
 import time
 import zlib
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import IO
 
 import msgspec
 
 from tidemill.errors import InputError
+from tidemill.formats.event import Message
 from tidemill.formats.jsonl import read_json
+from tidemill.limits import MAX_BATCH_BYTES, MAX_RECORD_BYTES
 from tidemill.protocol.state import State
-from tidemill.stream.feed import Batch, Feed, Input, Message
+from tidemill.stream.feed import Batch, Feed, Input
 
 IDLE_S = 0.02
 CHECKED_BYTES = 1024
@@ -28,6 +29,9 @@ class Mark(msgspec.Struct, frozen=True):
     lines: int = 0
     check: int = 0
     """A checksum of the bytes just before the offset. If they differ, this is another file."""
+    earlier_lines: int = 0
+    """Those of the files that had this name before, so that messages' offsets keep rising."""
+    in_long_line: bool = False
 
 
 class Tail:
@@ -62,19 +66,29 @@ class Tail:
 
     def _lines(self, file: IO[bytes], limit: int) -> list[Message]:
         if _check(file, self.mark.offset) != self.mark.check:
-            self.mark = Mark()  # repeats are harmless, so start again
+            # Repeats are harmless, so start again.
+            self.mark = Mark(earlier_lines=self.mark.earlier_lines + self.mark.lines)
         file.seek(0, os.SEEK_END)  # drops what was buffered
         file.seek(self.mark.offset)
-        lines = list(islice(file, limit))
-        # A writer may end a line between two reads, so stop at the first that has no end.
-        cut = next((n for n, line in enumerate(lines) if not line.endswith(b"\n")), None)
-        self.unfinished = cut is not None and not _is_whole(lines[cut])
-        if cut is not None:
-            del lines[cut + (not self.unfinished) :]
-        first, offset = self.mark.lines + 1, self.mark.offset + sum(map(len, lines))
-        ended = sum(line.endswith(b"\n") for line in lines)
-        self.mark = Mark(offset, self.mark.lines + ended, _check(file, offset))
-        return [Message(line, f"{self.path}:{n}", n) for n, line in enumerate(lines, first)]
+        offset, lines, _, earlier, in_long_line = msgspec.structs.astuple(self.mark)
+        messages: list[Message] = []
+        self.unfinished = False
+        while len(messages) < limit and offset < self.mark.offset + MAX_BATCH_BYTES:
+            line = file.readline(MAX_RECORD_BYTES + 1)
+            ended, too_long = line.endswith(b"\n"), len(line) > MAX_RECORD_BYTES
+            if not (ended or too_long or in_long_line or _is_whole(line)):
+                self.unfinished = bool(line)
+                break
+            # The start of a line past the limit stands for it, and a blank for each further piece.
+            place = f"{self.path}:{lines + 1}"
+            if line:
+                messages.append(Message(b"" if in_long_line else line, place, earlier + lines + 1))
+            offset, lines = offset + len(line), lines + ended
+            in_long_line = not ended and (too_long or in_long_line)
+            if not ended:  # a writer may end the line between two reads
+                break
+        self.mark = Mark(offset, lines, _check(file, offset), earlier, in_long_line)
+        return messages
 
 
 def _check(file: IO[bytes], offset: int) -> int:
@@ -95,7 +109,6 @@ class FileFeed(Feed):
         self._path = Path(input.location)
         if not self._path.exists():
             raise InputError(f"{self._path}: no such file or folder")
-        self._state = state
         self._reader = state.reader_id()
         self._tails: dict[Path, Tail] = {}
 

@@ -13,9 +13,10 @@ from typing import Any
 from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaException, TopicPartition
 
 from tidemill.errors import InputError
+from tidemill.formats.event import Message
 from tidemill.job.conf import expand
 from tidemill.protocol.state import State
-from tidemill.stream.feed import Batch, Feed, Input, Message
+from tidemill.stream.feed import Batch, Feed, Input
 
 WAIT_S = 15
 IDLE_S = 0.1
@@ -50,7 +51,7 @@ class KafkaFeed(Feed):
         if not (url := re.fullmatch(r"kafka://([^/@]+)/([\w.-]+(?:,[\w.-]+)*)", input.location)):
             raise InputError("a Kafka input is spelled kafka://HOST:PORT/TOPIC[,TOPIC...]")
         self._brokers, self._topics = url[1], url[2].split(",")
-        self._state, reader = state, state.reader_id()
+        reader = state.reader_id()
         self._read: Offsets = {}
         self._trouble = ""
         settings = {**DEFAULTS, "group.id": f"tidemill-{state.job.name}-{reader}"}

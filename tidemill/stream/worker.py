@@ -122,7 +122,8 @@ class Worker:
 
     def _drain(self, writer: Writer) -> None:
         while parcels := self._take():
-            writer.apply(each for parcel in parcels for each in parcel.changes)
+            changes = [each for parcel in parcels for each in parcel.changes]
+            writer.apply(changes, partial(self._await_turn, parcels[0]))
             with self._finishing:
                 for parcel in parcels:
                     parcel.written, parcel.changes = True, ()
@@ -132,6 +133,10 @@ class Worker:
                     with self._changed:
                         self._unfinished.popleft()
                         self._changed.notify_all()
+
+    def _await_turn(self, parcel: _Parcel) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._error or self._unfinished[0] is parcel)
 
     def _take(self) -> list[_Parcel]:
         """Take what is waiting, up to the batch limit: little when idle, and much when behind."""

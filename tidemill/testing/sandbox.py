@@ -9,6 +9,7 @@ from tidemill.errors import InputError, unknown
 from tidemill.job import load_job
 from tidemill.job.code import as_executor
 from tidemill.job.conf import Tuning
+from tidemill.job.model import Source
 from tidemill.protocol.change import Change, delete, upsert, version
 from tidemill.protocol.rows import Rows
 from tidemill.protocol.writer import Writer
@@ -34,6 +35,13 @@ def run_executor(executor: Any, /, *inputs: Any, **params: Any) -> Any:
         return list(result) if inspect.isgenerator(result) else result
     finally:
         instance.cleanup()
+
+
+def read_row(source: Source, row: Mapping[str, Any]) -> Record:
+    """In a test, a field that the source lacks is a slip. One that the row lacks is null."""
+    for field in row.keys() - source.types.keys():
+        raise InputError(unknown(f"field in {source.name}", field, source.types))
+    return dict.fromkeys(source.types) | dict(row)
 
 
 class Sandbox:
@@ -78,9 +86,7 @@ class Sandbox:
 
     def _upsert(self, name: str, row: Mapping[str, Any]) -> Change:
         source = self._job.source(name)
-        for field in row.keys() - source.types.keys():
-            raise InputError(unknown(f"field in {name}", field, source.types))
-        return upsert(source, row, self._version())
+        return upsert(source, read_row(source, row), self._version())
 
     def _version(self) -> bytes:
         return version(self._job.epoch, (0, next(self._offsets), 0))

@@ -1,0 +1,67 @@
+"""The options that commands share, and how a command opens its job, store and container."""
+
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from typing import Annotated
+
+import typer
+
+from tidemill.cli import terminal
+from tidemill.errors import TidemillError
+from tidemill.job import load_job
+from tidemill.protocol.state import State
+from tidemill.run.driver import Driver
+from tidemill.run.site import Site
+
+JobPath = Annotated[str, typer.Argument(metavar="JOB", help="The job's folder or file.")]
+TableName = Annotated[str, typer.Argument(metavar="TABLE")]
+Conf = Annotated[str | None, typer.Option(help="A profile: a name in conf/, or a file.")]
+Store = Annotated[str | None, typer.Option(help="A folder, or hbase://HOST:PORT/PREFIX.")]
+On = Annotated[str, typer.Option(help="The container: local, hadoop, spark or beam.")]
+AsOf = Annotated[
+    str | None, typer.Option(help="Log position of the first change that the snapshot lacks.")
+]
+Budget = Annotated[
+    int | None,
+    typer.Option(min=0, help="Keep up to this many bad records as dead letters, and go on."),
+]
+
+
+def drive(
+    command: str,
+    path: str,
+    on: str,
+    conf: str | None,
+    location: str | None,
+    action: Callable[[Driver], Counter[str]],
+    error_budget: int | None = None,
+) -> Counter[str]:
+    started, stop = time.monotonic(), terminal.stop_on_signal()
+    job = load_job(path)
+    site = Site(job, conf)
+    if error_budget is not None:
+        site.tune(error_budget=error_budget)
+    with (
+        closing(site.container(on)) as container,
+        site.store(location) as store,
+        terminal.progress() as show,
+    ):
+        counts = action(Driver(State(job, store), container, site.conf, stop, show))
+    seconds = time.monotonic() - started
+    print(
+        f"{command} of {job.name}: {terminal.describe(counts)} in {seconds:.1f} s", file=sys.stderr
+    )
+    return counts
+
+
+@contextmanager
+def written(path: str, conf: str | None, location: str | None) -> Iterator[State]:
+    job = load_job(path)
+    with Site(job, conf).store(location) as store:
+        state = State(job, store)
+        if not state.stored():
+            raise TidemillError(f"{store.location} holds nothing of {job.name}; is --store right?")
+        yield state

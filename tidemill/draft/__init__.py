@@ -1,0 +1,1 @@
+"""Draft a job from a snapshot folder."""

@@ -1,0 +1,42 @@
+"""What every format of changes comes down to."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple
+
+from tidemill.errors import InputError
+from tidemill.job.model import Source
+
+Row = dict[str, Any]
+Op = Literal["insert", "update", "delete", "read", "truncate"]
+
+
+class Message(NamedTuple):
+    data: bytes
+    place: str
+    offset: int = 0
+    """Orders the messages of one second, in a format that has no log position."""
+
+
+class Event(NamedTuple):
+    op: Op
+    table: str
+    databases: tuple[Any, ...]
+    before: Row | None
+    after: Row | None
+    time_ms: Any
+    row: Any = 0
+    """Its number among the rows at its position."""
+    file: Any = None
+    offset: Any = None
+    lsn: Any = None
+    server: Any = None
+    is_minimal: bool = False
+    """Its before image may be one that holds only the key. If so, `after` holds what changed."""
+    spell: Callable[[Source, Mapping[str, Any]], Mapping[str, Any]] | None = None
+    """Undoes the format's own encodings of values."""
+
+
+def row_or_none(value: Any) -> Row | None:
+    if value is not None and not isinstance(value, dict):
+        raise InputError("expected a row to be a JSON object")
+    return value

@@ -1,0 +1,119 @@
+"""Turn a message of any format into changes."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from tidemill.errors import InputError
+from tidemill.formats import canal, debezium, maxwell
+from tidemill.formats.event import Event, Message, Row
+from tidemill.formats.jsonl import read_json
+from tidemill.job.model import Job, Source
+from tidemill.protocol import change
+from tidemill.protocol.change import Change, Position, version
+
+FORMATS = {"debezium": debezium, "canal": canal, "maxwell": maxwell}
+MAX_IGNORED = 100
+FULL_ROWS = "binlog_row_image=FULL on MySQL, or REPLICA IDENTITY FULL on PostgreSQL"
+
+
+class WrongFormat(InputError):
+    """Every message would fail alike, so this is never a dead letter."""
+
+
+class Decoder:
+    def __init__(self, job: Job, format: str, epoch: int) -> None:
+        self._versions, self._format, self._epoch = job.versions, format, epoch
+        self._sources: dict[str, list[Source]] = {}
+        for source in job.sources.values():
+            self._sources.setdefault(source.upstream.lower(), []).append(source)
+        self.ignored: set[str] = set()
+        """Columns that changes had, and the job does not declare."""
+
+    def decode(self, message: Message) -> list[tuple[Event, list[Change]]]:
+        """Return each event of a source with its changes. A heartbeat or DDL has none."""
+        if (document := read_json(message.data)) is None:
+            return []
+        if not isinstance(document, dict):
+            raise InputError(f"expected a {self._format} message, which is a JSON object")
+        if not FORMATS[self._format].recognises(document):
+            for name, other in FORMATS.items():
+                if other.recognises(document):
+                    raise WrongFormat(f"this is not {self._format}'s format; try --format {name}")
+            raise InputError(f"this is not a {self._format} message, with its envelope")
+        return [
+            (event, list(self._changes(source, event, message)))
+            for event in FORMATS[self._format].events(document)
+            for name in {event.table, *(f"{each}.{event.table}" for each in event.databases)}
+            for source in self._sources.get(name.lower(), ())
+        ]
+
+    def _changes(self, source: Source, event: Event, message: Message) -> Iterator[Change]:
+        position, place = self._position(event, message), message.place
+        # A row of the tool's own snapshot comes before a change at its position.
+        at = version(self._epoch, position, 0 if event.op == "read" else change.AFTER_EVERY_RUN)
+        if event.op == "truncate":
+            yield Change(source.name, change.EVERY_KEY, at, change.TOMBSTONE, place)
+            return
+        if (row := event.before if event.op == "delete" else event.after) is None:
+            raise InputError(f"the {event.op} lacks its row")
+        old_key = {
+            f: v for f in source.key.fields if (v := (event.before or {}).get(f)) is not None
+        }
+        spell = event.spell or (lambda source, row: row)
+        if event.op == "delete":
+            yield change.delete(source, spell(source, old_key), at, place)
+            return
+        row = self._known(source, event, old_key | row)
+        make = change.upsert if len(row) == len(source.types) else change.patch
+        yield (new := make(source, spell(source, row), at, place))
+        if event.op == "update" and old_key:
+            key = {field: row.get(field) for field in source.key.fields} | old_key
+            if (old := change.delete(source, spell(source, key), at, place)).key != new.key:
+                yield old
+
+    def _known(self, source: Source, event: Event, row: Row) -> Row:
+        """Return the declared fields whose values the event tells."""
+        if row.keys() != source.types.keys():
+            if len(self.ignored) < MAX_IGNORED:
+                self.ignored |= {
+                    f"{source.name}.{name[:64]}" for name in row.keys() - source.types.keys()
+                }
+            only_key = (event.before or {}).keys() <= set(source.key.fields)
+            for field in source.types:
+                if field not in row and not (
+                    event.op == "update" and event.is_minimal and only_key
+                ):
+                    raise InputError(
+                        f"the change lacks {source.name}.{field}. If the column has gone, take it "
+                        f"out of the job; if not, set {FULL_ROWS}"
+                    )
+        known = {field: row[field] for field in source.types if field in row}
+        for field in [field for field, value in known.items() if debezium.is_unavailable(value)]:
+            known[field] = (event.before or {}).get(field)
+            if known[field] is None or debezium.is_unavailable(known[field]):
+                del known[field]
+        return known
+
+    def _position(self, event: Event, message: Message) -> Position:
+        try:
+            if self._versions == "time":
+                return _whole(event.time_ms), message.offset * bool(event.time_ms), event.row
+            if self._versions == "lsn":
+                return 0, _whole(event.lsn), 0
+            return _whole(event.file.rpartition(".")[2]), _whole(event.offset), event.row
+        except (AttributeError, ValueError):
+            problem = f"the change has no {self._versions} position"
+        if self._versions == "time" or (
+            self._format == "debezium" and (event.lsn is None) == (event.file is None)
+        ):
+            raise InputError(problem)
+        kind = "lsn" if event.lsn else "binlog" if event.file else "time"
+        remedy = f"set `versions: {kind}` in the job"
+        hint = ", or output_binlog_position=true in Maxwell" * (self._format == "maxwell")
+        raise WrongFormat(f"{problem}: {remedy}{hint}")
+
+
+def _whole(value: Any) -> int:
+    if not isinstance(value, int | str):
+        raise ValueError
+    return int(value)

@@ -1,0 +1,84 @@
+"""Made-up histories of a few rows, and how to make a failing one short."""
+
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from tidemill.job.model import Job
+from tidemill.schema import Record
+
+CHANGES = 12
+
+
+class Delivery(NamedTuple):
+    """One arrival of one change. Any selection of deliveries is a history too."""
+
+    position: int
+    source: str
+    row: Record
+    is_delete: bool
+    batch: int = 0
+    crash: int | None = None
+    """The writer dies at this store call, and a new one takes the batch again."""
+
+    def __str__(self) -> str:
+        change = f"{'delete' if self.is_delete else 'upsert'} {self.source} {self.row}"
+        crash = f", crashing at store call {self.crash}" if self.crash else ""
+        return f"batch {self.batch}{crash}: position {self.position}, {change}"
+
+
+def make(job: Job, rows: Mapping[str, Sequence[Record]], dice: random.Random) -> list[Delivery]:
+    """Insert the rows, change them, and then shuffle, repeat and crash the deliveries."""
+    given = [(source, row, False) for source in rows for row in rows[source]]
+    changes = [*given, *_changes(job, rows, dice)]
+    history = [Delivery(number, *change) for number, change in enumerate(changes, 1)]
+    # Mostly the given rows come first, so that the changes have something to change.
+    first = len(given) if dice.random() < 0.7 else 0
+    rest = history[first:] + dice.sample(history, min(len(history), 3))
+    dice.shuffle(rest)
+    del history[first:]
+    batch, crash = 0, None
+    for number, delivery in enumerate(rest):
+        if not number or dice.random() < CHANGES / 2 / len(rest):
+            batch, crash = batch + 1, dice.randint(1, 14) if dice.random() < 0.3 else None
+        history.append(delivery._replace(batch=batch, crash=crash))
+    return history
+
+
+def _changes(
+    job: Job, rows: Mapping[str, Sequence[Record]], dice: random.Random
+) -> Iterator[tuple[str, Record, bool]]:
+    """A field only takes values that it has in some given row, so the rows stay plausible."""
+    current = {source: [dict(row) for row in rows[source]] for source in rows if rows[source]}
+    for _ in range(CHANGES):
+        source = dice.choice(list(current))
+        key, other = job.sources[source].key.fields, dice.choice(rows[source])
+        row, kind = (
+            dice.choice(current[source]),
+            dice.choice(("update", "update", "rekey", "delete")),
+        )
+        if kind != "update":
+            yield source, {field: row[field] for field in key}, True
+        if kind != "delete":
+            others = [field for field in row if field not in key]
+            field = dice.choice(others if kind == "update" and others else key)
+            row[field] = other[field]
+            yield source, dict(row), False
+
+
+def shrink(history: list[Delivery], fails: Callable[[list[Delivery]], bool]) -> list[Delivery]:
+    """Return a failing history from which no delivery, and no crash, can be taken."""
+    size = len(history)
+    while True:
+        size, length, at = max(1, size // 2), len(history), 0
+        while at < len(history):
+            if fails(shorter := history[:at] + history[at + size :]):
+                history = shorter
+            else:
+                at += size
+        if size == 1 and len(history) == length:
+            break
+    for batch in sorted({each.batch for each in history if each.crash}):
+        if fails(calm := [e._replace(crash=None) if e.batch == batch else e for e in history]):
+            history = calm
+    return history

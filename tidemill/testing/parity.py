@@ -1,0 +1,197 @@
+"""Parity as a unit test: stream made-up histories, and compare each with a full dump."""
+
+import random
+from collections.abc import Iterable, Mapping
+from contextlib import closing
+from datetime import UTC, datetime, timedelta
+from itertools import groupby, islice
+from pathlib import Path
+from typing import Any
+
+import time_machine
+
+from tidemill.errors import InputError, StepError
+from tidemill.formats.parts import read_part
+from tidemill.formats.snapshot import Snapshot
+from tidemill.job import load_job
+from tidemill.job.code import forget_modules
+from tidemill.job.conf import Tuning
+from tidemill.job.model import Job
+from tidemill.protocol.change import Change, delete, upsert, version
+from tidemill.protocol.rows import Rows
+from tidemill.protocol.writer import Writer
+from tidemill.schema import Record
+from tidemill.stores import Cells
+from tidemill.stores.memory import MemoryStore
+from tidemill.testing.histories import Delivery, make, shrink
+from tidemill.testing.sandbox import read_row
+
+ROWS_FROM_A_FOLDER = 30
+LATER = timedelta(days=400, hours=7, minutes=11, seconds=13)
+"""When the dump runs: no part of the date or the time is the same as for the stream."""
+
+
+def check_parity(
+    job: str | Path,
+    rows: Mapping[str, Iterable[Mapping[str, Any]]] | str | Path,
+    *,
+    histories: int = 30,
+    seed: int = 0,
+) -> None:
+    """Raise AssertionError, with a short history, if streaming can differ from a full dump.
+
+    `rows` gives a few rows for each source, or names a snapshot folder to take them from.
+    """
+    __tracebackhide__ = True
+    loaded, dice = load_job(job), random.Random(seed)
+    given = _from_folder(loaded, str(rows)) if isinstance(rows, str | Path) else rows
+    records = {name: [read_row(loaded.source(name), row) for row in given[name]] for name in given}
+    if not any(records.values()):
+        raise InputError("check_parity needs some rows")
+    written = 0
+    for _ in range(histories):
+        history = make(loaded, records, dice)
+        problem, count = _compare(loaded.path, history)
+        written += count
+        if problem:
+            short = shrink(history, lambda each: bool(_compare(loaded.path, each)[0]))
+            # A step that depends on chance may not fail twice.
+            again = _compare(loaded.path, short)[0]
+            lines = (f"  {each}" for each in (short if again else history))
+            raise AssertionError("\n".join([again or problem, f"History (seed {seed}):", *lines]))
+    if not written:
+        raise AssertionError("no history wrote a row: give rows that pass the job's filters")
+
+
+class _Crash(BaseException):
+    pass
+
+
+class _FragileStore(MemoryStore):
+    calls_left: int | None = None
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("get", "put", "delete", "replace", "add", "members") and self.calls_left:
+            self.calls_left -= 1
+            if not self.calls_left:
+                raise _Crash
+        return super().__getattribute__(name)
+
+
+class _Run:
+    """A job as in a new process, with what each step gave when each root was last built."""
+
+    def __init__(self, path: Path) -> None:
+        forget_modules()
+        self.job, self.store = load_job(path), _FragileStore()
+        self.values: dict[tuple[str, bytes], dict[str, str]] = {}
+
+    def writer(self) -> Writer:
+        writer = Writer(self.job, self.store, Tuning())
+        writer.state.join()
+        for runner in writer.runners.values():
+            runner.watch = self._remember
+        return writer
+
+    def change(self, delivery: Delivery) -> Change:
+        at = version(self.job.epoch, (0, delivery.position, 0))
+        return (delete if delivery.is_delete else upsert)(
+            self.job.sources[delivery.source], delivery.row, at
+        )
+
+    def table(self, name: str) -> dict[bytes, Cells]:
+        return {key: cells for page in self.store.pages(name) for key, cells in page.items()}
+
+    def _remember(self, columns: Mapping[str, Mapping[tuple[Any, ...], Any]]) -> None:
+        root = next(iter(columns))
+        self.values |= {(root, at[0]): {} for at in columns[root]}
+        for name, column in columns.items():
+            for at, value in column.items():
+                values = self.values[root, at[0]]
+                values[name] = values.get(name, "") + repr(value)
+
+
+def _stream(path: Path, history: list[Delivery]) -> _Run:
+    run = _Run(path)
+    writer = run.writer()
+    try:
+        for (_, crash), batch in groupby(history, lambda each: (each.batch, each.crash)):
+            changes, run.store.calls_left = list(map(run.change, batch)), crash
+            try:
+                writer.apply(changes)
+            except _Crash:
+                writer.close()
+                writer = run.writer()
+                writer.apply(changes)
+    finally:
+        run.store.calls_left = None
+        writer.close()
+    return run
+
+
+def _dump(path: Path, history: list[Delivery]) -> _Run:
+    with time_machine.travel(datetime.now(UTC) + LATER):
+        run = _Run(path)
+        last = {c[:2]: c for c in map(run.change, sorted(history, key=lambda each: each.position))}
+        snapshot = [change for change in last.values() if change.value]
+        with closing(run.writer()) as writer:
+            generation = writer.state.view().generation
+            writer.mirror.write(snapshot, generation)
+            writer.mirror.index(
+                (c.source, c.key, {generation + c.version: c.value}) for c in snapshot
+            )
+            for root, chain in run.job.chains.items():
+                start = writer.mirror.prefixes[root]
+                list(writer.build_range(chain, start, start + b"\xff"))
+    return run
+
+
+def _compare(path: Path, history: list[Delivery]) -> tuple[str, int]:
+    """Return what went wrong, if anything, and the number of rows that were compared."""
+    try:
+        streamed, dumped = _stream(path, history), _dump(path, history)
+    except StepError as error:
+        return str(error), 0
+    compared = 0
+    for name, table in dumped.job.tables.items():
+        ours, theirs = streamed.table(name), dumped.table(name)
+        compared += len(theirs)
+        for key in sorted(ours.keys() | theirs.keys()):
+            if ours.get(key) == theirs.get(key):
+                continue
+            place = f"{name}, row {key.decode(errors='replace')}"
+            problem = f"{place}: only the {'stream' if key in ours else 'full dump'} has it"
+            if key in ours and key in theirs:
+                left, right = Rows(table).record(ours[key]), Rows(table).record(theirs[key])
+                field = next(field for field in left if repr(left[field]) != repr(right[field]))
+                problem = (
+                    f"{place}, cell {field!r}: streamed {left[field]!r}, dumped {right[field]!r}"
+                )
+            return (
+                f"{problem}\n{_blame(streamed, dumped, table.root.name, Rows(table).root(key))}",
+                0,
+            )
+    return "", compared
+
+
+def _blame(streamed: _Run, dumped: _Run, root: str, key: bytes | None) -> str:
+    ours, theirs = (run.values.get((root, key or b""), {}) for run in (streamed, dumped))
+    for step in dumped.job.chains[root].steps:
+        if any(ours.get(name) != theirs.get(name) for name in step.outputs):
+            return (
+                f"Step {step.name!r} gave different results for the same inputs. Does it read the "
+                "clock or chance, or keep state between records?"
+            )
+    return "No step's results differ."
+
+
+def _from_folder(job: Job, folder: str) -> dict[str, list[Record]]:
+    rows: dict[str, list[Record]] = {name: [] for name in job.sources}
+    for part, _ in Snapshot(job, folder).files:
+        source = job.sources[part.source]
+        with read_part(source, part) as records:
+            for raw in islice(records, ROWS_FROM_A_FOLDER - len(rows[source.name])):
+                if not isinstance(raw, dict):
+                    raise raw.error
+                rows[source.name].append({f: (raw | part.constants).get(f) for f in source.types})
+    return rows

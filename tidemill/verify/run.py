@@ -1,0 +1,185 @@
+"""Find suspect rows on any container, tell those in flight from the wrong ones, and mend those."""
+
+import logging
+import math
+import random
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+
+from tidemill.dump import passes
+from tidemill.dump.load import Load
+from tidemill.errors import TidemillError
+from tidemill.formats.snapshot import Snapshot
+from tidemill.protocol.change import snapshot_version
+from tidemill.protocol.flights import under_way
+from tidemill.protocol.mirror import PREFIX_BYTES, ROWS_PER_CUT
+from tidemill.protocol.rows import Rows
+from tidemill.protocol.state import State
+from tidemill.protocol.writer import Writer
+from tidemill.run.board import Board, Stopped
+from tidemill.run.driver import Driver
+from tidemill.stores import open_store
+from tidemill.stores.hbase import MAX_TICKET_LAG_MS
+from tidemill.verify import tasks
+from tidemill.verify.compare import Check, Comparer, Difference
+from tidemill.verify.tasks import CheckRoots, CheckRows, Span
+
+LOOKS = 3
+"""A busy row may be caught twice in the same state, but hardly this many times more."""
+END_OF_LOG = (2**64 - 1, 2**64 - 1, 2**32 - 1)
+
+log = logging.getLogger("tidemill")
+
+
+@dataclass
+class Verification:
+    driver: Driver
+    input: str | None = None
+    as_of: str | None = None
+    scratch: str | None = None
+    sample: int | None = None
+    repair: bool = False
+    counts: Counter[str] = field(default_factory=Counter)
+
+    def run(self, report: Callable[[Difference, bool], None]) -> Counter[str]:
+        """Call `report` with each wrong row, and whether it was mended."""
+        state = self.driver.state
+        if not state.stored():
+            raise TidemillError(f"{state.store.location} holds nothing of {state.job.name}")
+        if dump := passes.unfinished(state):
+            raise TidemillError(f"a {dump.command} is unfinished: let it end, or run it again")
+        state.join()
+        with ExitStack() as stack:
+            check, snapshot = Check(random.getrandbits(62)), None
+            if self.input:
+                snapshot = stack.enter_context(passes.open_snapshot(self.driver, self.input))
+                check = self._load(snapshot, check.run, stack)
+            stack.callback(self._clean_up, check)
+            comparer = stack.enter_context(closing(Comparer(state, check)))
+            spans = {span.name: span.encode() for span in self._spans(comparer, check)}
+            self.counts += self.driver.run("verify", check.run, spans)
+            for suspects in tasks.saved(state, check):
+                self._confirm(comparer, check, suspects)
+            if self.repair and self.counts["wrong"] and snapshot:
+                passes.load(self.driver, snapshot, self.as_of, allow_deletes=False)
+            for wrong in tasks.saved(state, check):
+                left = self._mend(comparer, wrong) if self.repair else wrong
+                names = {each.name for each in left}
+                self.counts["repaired"] += len(wrong) - len(left)
+                for each in wrong:
+                    report(each, each.name not in names)
+        return self.counts
+
+    def _load(self, snapshot: Snapshot, run: int, stack: ExitStack) -> Check:
+        """Load the snapshot into a store of its own."""
+        live = self.driver.state
+        position = (
+            snapshot.position(self.as_of) if self.repair else snapshot.given_position(self.as_of)
+        )
+        passes.check_floor(live, position or END_OF_LOG)
+        if self.driver.container.is_remote and not self.scratch:
+            raise TidemillError("on a cluster, --input needs --scratch: an unused HBase prefix")
+        location = self.scratch or stack.enter_context(
+            tempfile.TemporaryDirectory(prefix="tidemill-")
+        )
+        state = State(live.job, stack.enter_context(open_store(location)))
+        if state.stored():
+            raise TidemillError(f"{location} is in use: give --scratch an unused store")
+        state.join()
+        stamp = live.view().generation + snapshot_version(live.job.epoch, position or END_OF_LOG)
+        driver = replace(self.driver, state=state)
+        loads = (Load(part, stamp) for part in driver.parts(snapshot))
+        driver.run("load", run, {load.name: load.encode() for load in loads})
+        return Check(run, state.store.location, stamp)
+
+    def _spans(self, comparer: Comparer, check: Check) -> Iterator[Span]:
+        job, mirror = self.driver.state.job, comparer.writer.mirror
+        size = ROWS_PER_CUT if self.sample else self.driver.tuning.task_rows
+        for root in job.chains:
+            ranges = mirror.ranges(mirror.prefixes[root], size)
+            yield from self._some(CheckRoots, check, root, list(ranges))
+            key = job.sources[root].key
+            cuts = {
+                key.types[0].to_text(key.decode(start[PREFIX_BYTES:])[0]) for start, _ in ranges[1:]
+            }
+            edges = [*sorted({b"", *cuts}), None]
+            for table in job.tables.values():
+                if table.root.name == root:
+                    yield from self._some(
+                        CheckRows, check, table.name, [(a or b"", b) for a, b in pairwise(edges)]
+                    )
+
+    def _some(
+        self, kind: type[Span], check: Check, subject: str, ranges: list[tuple[bytes, bytes | None]]
+    ) -> list[Span]:
+        if not self.sample:
+            return [kind(check, subject, *edges, None) for edges in ranges]
+        chosen = random.sample(ranges, min(len(ranges), math.ceil(self.sample / 100)))
+        return [
+            kind(check, subject, *edges, math.ceil(self.sample / len(chosen))) for edges in chosen
+        ]
+
+    def _confirm(self, comparer: Comparer, check: Check, suspects: list[Difference]) -> None:
+        """Keep the rows that differ in the same way after all batches under way have ended."""
+        failed = [each for each in suspects if each.kind == "failed"]
+        wrong = [each for each in suspects if each.kind != "failed"]
+        for _ in range(LOOKS):
+            if wrong:
+                self._await_batches()
+                wrong = _persisting(comparer, wrong)
+        names = {each.name for each in wrong + failed}
+        tasks.forget(
+            self.driver.state, check, (each for each in suspects if each.name not in names)
+        )
+        self.counts.update({"wrong": len(names), "in flight": len(suspects) - len(names)})
+
+    def _await_batches(self) -> None:
+        state, lease_s = self.driver.state, self.driver.tuning.lease_s
+        waiting, patience = under_way(state), time.monotonic() + 10
+        # A batch that is older than a lease has lost its writer.
+        while waiting := {each for each in waiting if time.time() < each[1] + lease_s}:
+            if self.driver.stop.wait(0.05):
+                raise Stopped("stopped")
+            if time.monotonic() > patience:
+                left_s = max(began for _, began in waiting) + lease_s - time.time()
+                log.warning("waiting up to %.0f s for a slow, or killed, stream's batch", left_s)
+                patience = math.inf
+            waiting &= under_way(state)
+
+    def _mend(self, comparer: Comparer, wrong: list[Difference]) -> list[Difference]:
+        """Return the rows that stay wrong."""
+        state, job = self.driver.state, self.driver.state.job
+        failed = [each for each in wrong if each.kind == "failed"]
+        wrong = [each for each in wrong if each.kind != "failed"]
+        time.sleep(MAX_TICKET_LAG_MS / 1000 + 0.1)  # an edit by hand is stamped with the time
+        ticket = state.store.ticket(state.table)  # ticket first, as ever
+        current = comparer.again(wrong).values()
+        with closing(Writer(job, state.store, self.driver.tuning)) as writer:
+            for table in job.tables.values():
+                ours = [each for each in current if each.table == table.name]
+                state.store.replace(
+                    table.name, {e.row: {} for e in ours if e.kind == "extra"}, ticket
+                )
+                roots = filter(None, (Rows(table).root(each.row) for each in ours))
+                writer.build_roots(job.chains[table.root.name], dict.fromkeys(roots))
+        return failed + _persisting(comparer, wrong)
+
+    def _clean_up(self, check: Check) -> None:
+        state = self.driver.state
+        for found in tasks.saved(state, check):
+            tasks.forget(state, check, found)
+        Board(state, "", check.run).clear(finished=True)
+
+
+def _persisting(comparer: Comparer, suspects: list[Difference]) -> list[Difference]:
+    now = comparer.again(suspects)
+    return [
+        each
+        for each in suspects
+        if each.name in now and each.cells.items() & tasks.shortened(now[each.name]).cells.items()
+    ]

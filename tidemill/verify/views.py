@@ -1,0 +1,51 @@
+"""Stores for working rows out without writing anything."""
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NoReturn
+
+from tidemill.protocol.state import STAMP_BYTES
+from tidemill.stores import Cells, Store
+
+
+class ReadOnly(Store):
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def get(self, table: str, keys: Collection[bytes]) -> dict[bytes, Cells]:
+        return self._store.get(table, keys)
+
+    def scan(self, table: str, start: bytes, stop: bytes | None, limit: int) -> dict[bytes, Cells]:
+        return self._store.scan(table, start, stop, limit)
+
+    def members(self, table: str, keys: Collection[bytes]) -> Iterator[tuple[bytes, bytes]]:
+        return self._store.members(table, keys)
+
+    def add(self, table: str, sets: Mapping[bytes, Collection[bytes]]) -> None:
+        """Links matter only to rows that are written."""
+
+    def put(self, *arguments: Any, **named: Any) -> NoReturn:
+        raise NotImplementedError("verify writes nothing")
+
+    delete = replace = ticket = put
+
+
+class Overlay(ReadOnly):
+    """A snapshot's mirrors, with the live store's later changes on top: what a dump would leave."""
+
+    def __init__(self, snapshot: Store, live: Store, stamp: bytes) -> None:
+        super().__init__(snapshot)
+        self._live = live
+        self._stamp = stamp
+
+    def get(self, table: str, keys: Collection[bytes]) -> dict[bytes, Cells]:
+        return self._merge(super().get(table, keys), self._live.get(table, keys))
+
+    def scan(self, table: str, start: bytes, stop: bytes | None, limit: int) -> dict[bytes, Cells]:
+        pages = (store.scan(table, start, stop, limit) for store in (self._store, self._live))
+        return dict(sorted(self._merge(*pages).items())[:limit])
+
+    def _merge(self, rows: dict[bytes, Cells], live: dict[bytes, Cells]) -> dict[bytes, Cells]:
+        for key, cells in live.items():
+            later = {name: cells[name] for name in cells if name[-STAMP_BYTES:] > self._stamp}
+            rows[key] = rows.get(key, {}) | later
+        return rows
