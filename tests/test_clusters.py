@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -85,6 +86,14 @@ def job(tmp_path):
     return write(tmp_path / "job", job_yaml=JOB, steps_py=STEPS, helper_py=HELPER)
 
 
+def test_the_servers_listen_on_loopback_only():
+    pids = re.findall(r"pid (\d+)", services("status"))
+    listing = subprocess.check_output(["ss", "-Hltnp"], text=True).splitlines()
+    addresses = [line.split()[3] for line in listing if any(f"pid={pid}," in line for pid in pids)]
+    assert addresses
+    assert [address for address in addresses if "127.0.0.1" not in address] == []
+
+
 def test_a_full_dump_on_yarn(hbase, history):
     earlier = succeeded_on_yarn()
     done = run("full", CATALOG, *YARN, "--store", hbase, "--input", history.snapshot)
@@ -158,7 +167,11 @@ def test_shuffled_changes_from_kafka_on_flink(hbase, history):
 @slow
 def test_flink_checkpoints_two_readers_and_replaces_a_killed_one(hbase, history, tmp_path):
     job, topic = write(tmp_path / "job", job_yaml=(CATALOG / "job.yaml").read_text()), Topic()
-    tell = f"import os\nopen({str(tmp_path / 'pid')!r}, 'w').write(str(os.getpid()))\n"
+    tell = f"""
+import os, pathlib, sys
+if "apache_beam.runners.worker.sdk_worker" in sys.modules and sys.argv[0] == "-c":
+    pathlib.Path({str(tmp_path / "pid")!r}).write_text(str(os.getpid()))
+"""
     write(job, steps_py=tell + (CATALOG / "steps.py").read_text())
     full(job, hbase, history.snapshot)
     site = job, "--conf", "flink", "--store", hbase, "--input", topic.url

@@ -1,16 +1,14 @@
 """HDFS and YARN on one node, laid out as a HADOOP_HOME."""
 
 import json
-import os
 import shlex
 import subprocess
-import sys
 import urllib.request
 from pathlib import Path
 from typing import Any
 
-from .java import FLAGS, LOG4J, java, resolve, write_site
-from .process import HOST, Process
+from .java import LOG4J, flags, java, resolve, write_site
+from .process import HOST, Process, bare_path
 
 NAME_NODE = Process("hadoop", "namenode", 8020)
 DATA_NODE = Process("hadoop", "datanode", 9866)
@@ -62,8 +60,7 @@ def start() -> None:
     name_node = "hdfs.server.namenode.NameNode"
     if not (home / "data" / "dfs" / "name").exists():
         NAME_NODE.prepare(daemon(name_node, "-format"))
-    # Tasks get a bare Python, as on a real node: the one that .venv was made from.
-    env = {"PATH": f"{sys.base_prefix}/bin:{os.environ['PATH']}", "HADOOP_HOME": str(home)}
+    env = {"PATH": bare_path(), "HADOOP_HOME": str(home)}
     settings = subprocess.check_output(
         ["java", "-XshowSettings:properties", "-version"], text=True, stderr=subprocess.STDOUT
     )
@@ -121,6 +118,7 @@ def _lay_out(home: Path, jars: Path) -> None:
             "yarn.nodemanager.bind-host": HOST,
             # Even a job with no reducers asks for it.
             "yarn.nodemanager.aux-services": "mapreduce_shuffle",
+            "yarn.nodemanager.env-whitelist": "JAVA_HOME,PATH",
             "yarn.nodemanager.log-dirs": home / "logs",
             "yarn.nodemanager.resource.memory-mb": 3072,
             "yarn.nodemanager.vmem-check-enabled": "false",
@@ -137,7 +135,7 @@ def _lay_out(home: Path, jars: Path) -> None:
             "yarn.scheduler.capacity.root.default.capacity": 100,
         },
     )
-    options = " ".join((*FLAGS, QUICK_START, "-Xmx512m"))
+    options = " ".join((*flags(), QUICK_START, "-Xmx512m"))
     write_site(
         conf / "mapred-site.xml",
         {

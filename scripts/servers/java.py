@@ -4,6 +4,7 @@ import hashlib
 import shutil
 import subprocess
 import sys
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from xml.sax.saxutils import escape
@@ -55,7 +56,7 @@ def resolve(name: str, *artifacts: str, without: tuple[str, ...] = ()) -> Path:
     )
     folder = CACHE / "jars" / f"{name}-{hashlib.sha256(dependencies.encode()).hexdigest()[:12]}"
     if not (folder / "lib").exists():
-        if not (shutil.which("mvn") and shutil.which("java")):
+        if not (shutil.which("mvn") and shutil.which("javac")):
             raise SystemExit(f"{name} needs Java 17 and Maven: apt install default-jdk maven")
         print(f"Fetching {name} into {folder}", file=sys.stderr)
         folder.mkdir(parents=True, exist_ok=True)
@@ -70,9 +71,20 @@ def resolve(name: str, *artifacts: str, without: tuple[str, ...] = ()) -> Path:
     return folder / "lib"
 
 
+def flags() -> list[str]:
+    source = Path(__file__).with_name("Loopback.java")
+    folder = CACHE / "jars" / f"loopback-{hashlib.sha256(source.read_bytes()).hexdigest()[:12]}"
+    if not (agent := folder / "agent.jar").exists():
+        subprocess.run(["javac", "-d", folder, source], check=True)
+        with zipfile.ZipFile(agent, "w") as jar:
+            jar.writestr("META-INF/MANIFEST.MF", "Premain-Class: Loopback\n")
+            jar.write(folder / "Loopback.class", "Loopback.class")
+    return [*FLAGS, f"-javaagent:{agent}"]
+
+
 def java(conf: Path | None, jars: Path, heap: str, *arguments: str) -> list[str]:
     class_path = f"{conf}:{jars}/*" if conf else f"{jars}/*"
-    return ["java", f"-Xmx{heap}", *FLAGS, "-cp", class_path, *arguments]
+    return ["java", f"-Xmx{heap}", *flags(), "-cp", class_path, *arguments]
 
 
 def write_site(path: Path, settings: Mapping[str, object]) -> None:

@@ -4,7 +4,9 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 import time
+import venv
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -76,6 +78,13 @@ class Process:
     def _listens(self) -> bool:
         with socket.socket() as probe:
             return probe.connect_ex((HOST, self.port)) == 0
+
+
+def bare_path() -> str:
+    """Return a PATH on which Python has no packages, as on a real node."""
+    folder = CACHE / "bare-{}.{}".format(*sys.version_info)
+    venv.create(folder, symlinks=True)
+    return f"{folder / 'bin'}:{os.environ['PATH']}"
 
 
 def _start_time(pid: int) -> str | None:

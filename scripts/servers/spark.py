@@ -1,11 +1,9 @@
 """A standalone Spark master and one worker, from the jars that pyspark comes with."""
 
-import os
-import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-from .process import HOST, Process
+from .process import HOST, Process, bare_path
 
 MASTER = Process("spark", "master", 7077)
 WORKER = Process("spark", "worker", 7078)
@@ -20,8 +18,7 @@ def start() -> None:
         "SPARK_HOME": str(home),
         "SPARK_LOCAL_IP": HOST,
         "SPARK_DAEMON_MEMORY": "512m",
-        # Tasks get a bare Python, as on a real node: the one that .venv was made from.
-        "PATH": f"{sys.base_prefix}/bin:{os.environ['PATH']}",
+        "PATH": bare_path(),
     }
 
     def daemon(main: str, port: int, web_port: int) -> list[str]:

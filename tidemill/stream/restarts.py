@@ -40,7 +40,7 @@ class Restarts:
                 for name, note in state.notes(("log:", "end:")).items()
                 if int(name[4:]) < epoch
             ),
-            default=0,
+            default=-1,
         )
 
     def is_current(self, event: Event, position: Position) -> bool:
