@@ -3,6 +3,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Self
 
 Cells = dict[bytes, bytes]
+MAX_TICKET_LAG_MS = 1000
 
 
 class Store(ABC):

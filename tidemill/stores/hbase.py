@@ -11,7 +11,7 @@ import happybase
 from Hbase_thrift import AlreadyExists, BatchMutation, Mutation, TScan  # made by happybase
 
 from tidemill.errors import StoreError
-from tidemill.stores.base import Cells, Store
+from tidemill.stores.base import MAX_TICKET_LAG_MS, Cells, Store
 from tidemill.stores.gateway import Gateway
 
 FAMILY = b"d"
@@ -20,7 +20,6 @@ FAMILY_OPTIONS = {"max_versions": 1, "bloom_filter_type": "ROW", "block_cache_en
 ROWS_PER_CALL = 2000
 BYTES_PER_CALL = 1 << 20  # a framed gateway refuses 2 MB
 MEMBERS_PER_CALL = 10_000
-MAX_TICKET_LAG_MS = 1000
 # A get returns a row whole, however wide. So one member in this many also marks its set with the
 # empty qualifier: a large set is all but sure to be marked, and marked sets are read in pages.
 MEMBERS_PER_MARK = 1024

@@ -24,7 +24,7 @@ from tidemill.protocol.writer import Writer
 from tidemill.run.board import Board, Stopped
 from tidemill.run.driver import Driver
 from tidemill.stores import open_store
-from tidemill.stores.hbase import MAX_TICKET_LAG_MS
+from tidemill.stores.base import MAX_TICKET_LAG_MS
 from tidemill.verify import tasks
 from tidemill.verify.compare import Check, Comparer, Difference
 from tidemill.verify.tasks import CheckRoots, CheckRows, Span
