@@ -333,3 +333,31 @@ def test_a_change_from_after_the_snapshot_is_never_dropped_as_stale(copy):
     copy.dump("id,v\n1,a\n", "log.000007:4")
     with pytest.raises(TidemillError, match="started again"):
         copy(change("u", 4, {"id": 1, "v": "b"}, ts_ms=int(time.time() + 600) * 1000))
+
+
+def test_a_new_key_with_fields_left_out_keeps_the_old_row(copy):
+    copy(change("c", 1, {"id": 1, "v": "a"}))
+    with pytest.raises(TidemillError, match="the key changes, but fields are left out"):
+        copy(change("u", 2, {"id": 2}, {"id": 1}))
+    assert copy() == {1: "a"}
+
+
+def test_a_date_with_its_schema_is_a_date_even_as_text(copy):
+    column = {"field": "v", "name": "io.debezium.time.Date"}
+    schema = {"fields": [{"field": "after", "fields": [column]}]}
+    assert copy({"schema": schema, "payload": change("c", 1, {"id": 1, "v": 18460})}) == {
+        1: "2020-07-17"
+    }
+
+
+def test_a_bootstrap_follows_a_first_dump(copy):
+    copy.dump("id,v\n1,a\n")
+    assert copy(maxwell("bootstrap-insert", {"id": 2, "v": "b"}), format="maxwell") == {
+        1: "a",
+        2: "b",
+    }
+
+
+def test_the_tables_that_were_skipped_are_named(copy):
+    copy(change("c", 1, {"id": 1}, table="tt"))
+    assert copy.counts["other:tt"] == 1

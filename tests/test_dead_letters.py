@@ -43,7 +43,7 @@ def test_a_failing_step_leaves_the_old_row_until_a_fix_and_a_replay(job, locatio
     done = run(
         "stream", job, "--store", location, "--input", log, "--until-idle", "--error-budget", 1
     )
-    assert "1 kept as dead letters" in done.stderr
+    assert "1 kept as dead letter " in done.stderr
     assert values(job, location) == {1: 100, 2: 20}
     [letter] = letters(job, location)
     assert (letter["place"], letter["step"]) == (f"{log}:1", "divide")

@@ -106,3 +106,39 @@ def test_a_new_field_needs_a_full_dump_and_a_new_key_is_refused(job, embedded, s
     assert table(job, embedded)[1] == {"id": 1, "name": "name 1", "twice": 2}
     with pytest.raises(TidemillError, match="the key of source n has changed"):
         full(write(job, job_yaml=wider.replace("id: int", "id: str")), embedded, snapshot(2), "1")
+
+
+def test_a_refused_snapshot_never_reaches_the_table(job, store, snapshot, tmp_path):
+    full(job, store.location, snapshot(20), "1")
+    other = write(tmp_path / "other", n_csv="id,name\n1,wrong\n2,wrong\n99,wrong\n")
+    with pytest.raises(TidemillError, match="would delete"):
+        full(job, store.location, other, "1000")
+    with Worker(load_job(job), store) as worker:
+        worker.upsert("n", {"id": 2, "name": "streamed"}, position=5)
+    rebuild(job, store.location)
+    names = {key: row["name"] for key, row in table(job, store.location).items()}
+    assert names == {n: f"name {n}" for n in range(20)} | {2: "streamed"}
+    with pytest.raises(TidemillError, match="would delete 3 of"):
+        full(job, store.location, write(other, n_csv=_rows(set(range(20)) - {1, 3, 4})), "2")
+
+
+def _rows(keys):
+    return "id,name\n" + "".join(f"{key},x\n" for key in keys)
+
+
+def test_streamed_rows_do_not_hide_a_repeated_key(job, store, tmp_path):
+    with Worker(load_job(job), store) as worker:
+        worker.upsert("n", {"id": 2, "name": "streamed"}, position=5)
+    with pytest.raises(TidemillError, match="two different rows have id=1"):
+        full(job, store.location, write(tmp_path / "twice", n_csv="id,name\n1,a\n1,b\n"), "1")
+
+
+def test_a_failed_dump_of_a_wider_job_revives_no_old_change(job, store, snapshot, tmp_path):
+    full(job, store.location, snapshot(2), "10")
+    write(job, job_yaml=JOB.replace("name: str}}}", "name: str, twice: int}}}"))
+    with pytest.raises(TidemillError, match="not a valid int"):
+        full(job, store.location, write(tmp_path / "bad", n_csv="id,name,twice\n1,a,x\n"), "11")
+    rebuild(write(job, job_yaml=JOB), store.location)
+    with Worker(load_job(job), store) as worker:
+        worker.upsert("n", {"id": 7, "name": "deleted since"}, position=5)
+    assert sorted(table(job, store.location)) == [0, 1]

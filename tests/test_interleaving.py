@@ -13,9 +13,10 @@ import pytest
 from tests.helpers import CATALOG
 from tests.shop import Shop, binlog
 from tidemill import load_job
-from tidemill.formats.debezium import Debezium
+from tidemill.formats.event import Message
+from tidemill.formats.messages import Decoder
 from tidemill.job.conf import Tuning
-from tidemill.protocol.change import parse_position, upsert, version
+from tidemill.protocol.change import parse_position, snapshot_version, upsert
 from tidemill.protocol.rows import Rows
 from tidemill.protocol.state import State
 from tidemill.protocol.writer import Writer
@@ -85,15 +86,18 @@ class LinkLast(Scheduled):
 
 def converges(seed, kind):
     shop, store = Shop(items=3, seed=seed), MemoryStore()
-    start = version(0, parse_position("{}:{}".format(*binlog(0)), "binlog"), run=2)
+    start = snapshot_version(0, parse_position("{}:{}".format(*binlog(0)), "binlog"))
     rows = [(JOB.sources[name], row) for name in shop.tables for row in shop.tables[name].values()]
     snapshot = [upsert(source, row, start) for source, row in rows]
     # With odd seeds the snapshot races too, so that most links are new.
     early, late = ([], snapshot) if seed % 2 else (snapshot, [])
     State(JOB, store).join()
     Writer(JOB, store, Tuning()).apply(early)
-    messages = [json.dumps(shop.change((5, 3, 3, 3)).debezium()).encode() for _ in range(6)]
-    batches = [Debezium(JOB).decode(message, "") for message in messages + messages[:2]]
+    messages = [
+        json.dumps(shop.change((5, 3, 3, 3)).debezium()).encode() for _ in range(1 + seed % 7)
+    ]
+    decode = Decoder(JOB, "debezium", 0).decode
+    batches = [decode(Message(message, ""))[0][1] for message in messages + messages[:2]]
     batches += [[change] for change in late]
     shop.random.shuffle(batches)
     turns = Turns(shop.random, threads=4)

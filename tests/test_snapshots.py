@@ -181,7 +181,7 @@ def test_parquets_types(tmp_path, kind, column, expected):
         ({"t.csv": CSV.encode("latin-1")}, "not UTF-8"),
         ({"t.csv": "id,w\n1,a\n"}, "no column named 'v'"),
         ({"t.parquet": parquet({"id": [1]})}, "no column named 'v'"),
-        ({"t.jsonl": '{"id": 1, "V": "a"}'}, "did you mean 'V'"),
+        ({"t.jsonl": '{"id": 1, "vv": "a"}'}, "did you mean 'vv'"),
         ({"t.tsv": ESCAPED}, "list the file's columns in `columns`"),
         ({"t.tsv": "id\tv\n1\ta\\tb\n"}, r"t\.tsv:2: this backslash .* set `dialect`"),
         ({"t.tsv": 'id\tv\n1\t"Heroes"\n'}, "this quote .* set `dialect`"),
@@ -200,3 +200,29 @@ def test_a_gzip_that_is_cut_short_is_refused(tmp_path, embedded):
     write(tmp_path / "in", **{"t.csv_gz": gzip.compress(CSV.encode())[:-5]})
     with pytest.raises(TidemillError, match="ended before the end"):
         full(copying(tmp_path, "{id: int, v: str}"), embedded, tmp_path / "in", "0")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "source", "expected"),
+    [
+        ("t.csv", 'id, v\n1, a\n2, "b, c"\n3, \n', "", {1: "a", 2: "b, c", 3: None}),
+        ("t.csv", "id,v\n1, a\n", "", {1: " a"}),
+        ("t.csv", '"id","v"\n"1",""\n', 'nulls: [""]', {1: None}),
+        ("t.csv", '"id","v"\n"1",""\n', "dialect: quoted", {1: ""}),
+        ("t.jsonl", '{"id": 1, "v": "a"}\n{"ID": 2, "V": "b"}\n', "", {1: "a", 2: "b"}),
+    ],
+)
+def test_padding_quoted_nulls_and_letter_case(tmp_path, name, text, source, expected):
+    assert load(tmp_path, {name: text}, source) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("t.csv", '"id","v"\n"1",""\n', "may be null or text"),
+        ("t.json", '[\n{"id": 1, "v": "a"}\n]\n', "not an array"),
+    ],
+)
+def test_quoted_nulls_and_arrays_are_named(tmp_path, name, text, message):
+    with pytest.raises(TidemillError, match=message):
+        load(tmp_path, {name: text})

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 
@@ -89,3 +90,25 @@ def test_a_bad_line_is_named_and_read_again(follow, tmp_path):
         follow(log)()
     log.write_text(log.read_text().replace("oops\n", ""))
     assert follow(log)() == [2, 3]
+
+
+@pytest.mark.parametrize("rotate", [shutil.move, shutil.copy])
+def test_rotation_while_nobody_reads(follow, tmp_path, rotate):
+    append(log := tmp_path / "log", line(1))
+    assert follow(log)() == [1]
+    append(log, line(2))
+    rotate(log, tmp_path / "log.1")
+    log.write_text(line(3))
+    assert follow(log)() == [2, 3]
+
+
+def test_a_writer_may_go_on_with_the_renamed_file(follow, tmp_path):
+    append(log := tmp_path / "log", line(1))
+    drain = follow(log)
+    assert drain() == [1]
+    log.rename(old := tmp_path / "old")
+    log.touch()
+    assert drain() == []
+    append(old, line(2))
+    append(log, line(3))
+    assert drain() == [2, 3]

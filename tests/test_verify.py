@@ -134,7 +134,7 @@ def test_it_runs_on_every_container(on, embedded, history):
     overwrite(embedded, "catalog", {b"%d" % key: {}})
     done = run("verify", CATALOG, "--store", embedded, "--on", on, status=1)
     assert done.stdout.startswith(f"catalog '{key}': missing\n")
-    assert done.stderr.endswith("1 rows are wrong\n")
+    assert done.stderr.endswith("1 row is wrong\n")
 
 
 def test_several_rows_per_root_in_the_json_layout(embedded, tmp_path):
@@ -154,3 +154,15 @@ def test_several_rows_per_root_in_the_json_layout(embedded, tmp_path):
     found, _ = verify(tmp_path, embedded, repair=True)
     assert found == {(r"a\|b|z", "extra"), (r"a\|b|x", "different")}
     assert table(tmp_path, embedded) == before
+
+
+def test_a_snapshot_may_catch_a_child_where_the_stream_never_saw_it(embedded, tmp_path):
+    shop = Shop(items=20)
+    full(CATALOG, embedded, shop.snapshot(tmp_path / "first"))
+    sku, events = shop.tables["sku"][1], []
+    for parent in [key for key in shop.expected() if key != sku["item_id"]][:2]:
+        between = shop.snapshot(tmp_path / "between")
+        events.append(Event(shop.events, "sku", sku, sku := sku | {"item_id": parent}))
+        shop.tables["sku"][1], shop.events = sku, shop.events + 1
+    stream(CATALOG, embedded, write_lines(tmp_path / "log", map(Event.debezium, events)))
+    assert verify(CATALOG, embedded, input=str(between))[0] == set()

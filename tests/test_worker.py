@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from tests.helpers import CATALOG, eventually, table
+from tests.helpers import CATALOG, copying, eventually, table
 from tidemill import TidemillError, Worker, load_job
 from tidemill.stores.memory import MemoryStore
 
@@ -85,3 +85,11 @@ def test_a_failure_in_a_thread_reaches_the_caller_and_nothing_is_committed():
         worker.upsert("item", item(1), position=1)
         worker.submit([], lambda: commits.append(1))
     assert commits == []
+
+
+def test_positions_in_time_keep_their_milliseconds(store, tmp_path):
+    job = copying(tmp_path, "{id: int, v: str}", top="versions: time")
+    with Worker(load_job(job), store) as worker:
+        worker.upsert("t", {"id": 1, "v": "new"}, "2020-07-17T10:00:00.9Z")
+        worker.upsert("t", {"id": 1, "v": "old"}, "2020-07-17T10:00:00.1Z")
+    assert table(job, store.location)[1]["v"] == "new"

@@ -7,3 +7,5 @@ MAX_BATCH_BYTES = 32 << 20
 """A batch ends early here, so that large records do not fill the memory."""
 
 TOO_LARGE = f"the record is over the limit of {MAX_RECORD_BYTES >> 20} MiB"
+MAX_IGNORED = 100
+"""Undeclared columns, or tables, that a summary keeps the names of."""

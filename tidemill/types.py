@@ -52,7 +52,11 @@ def _decimal(value: Any, scale: int | None = None) -> Decimal:
     except Inexact:
         raise ValueError(f"it has more than {scale} decimal places") from None
     except InvalidOperation:
-        raise ValueError from None
+        raise ValueError(_comma_hint(value)) from None
+
+
+def _comma_hint(value: object) -> str:
+    return "write a decimal point, and no thousands separator" if "," in str(value) else ""
 
 
 def _int(value: Any) -> int:
@@ -72,7 +76,7 @@ def _float(value: Any) -> float:
     try:
         return float(value)
     except (ValueError, OverflowError):
-        raise ValueError from None
+        raise ValueError(_comma_hint(value)) from None
 
 
 def _str(value: Any) -> str:

@@ -170,7 +170,7 @@ def new(
     folder, data = shlex.quote(str(name)), shlex.quote(input or f"{name}/sample")
     print(f"{name} has a row per {plan.root.name}, joined with {joined}. Read job.yaml, then:\n")
     print(f"  pytest {folder}\n  tidemill full {folder} --input {data} --as-of 0")
-    print(f"  tidemill verify {folder} --input {data}")
+    print(f"  tidemill verify {folder} --input {data} --as-of 0")
     print(f"  tidemill export {folder} {name.resolve().name}")
 
 

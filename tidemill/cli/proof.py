@@ -59,7 +59,9 @@ def verify(
     counts = drive("verify", job, on, conf, store, run)
     if left := counts["wrong"] - counts["repaired"]:
         hint = ": a step fails on them, or a cell has a timestamp in the future" if repair else ""
-        raise TidemillError(f"{left:,} rows are wrong{hint}")
+        if input and not (repair or as_of):
+            hint = "; if the snapshot has no _as_of and the stream is ahead of it, give --as-of"
+        raise TidemillError(f"{left:,} {'row is' if left == 1 else 'rows are'} wrong{hint}")
     print("0 rows are wrong" + " now" * bool(counts["wrong"]), file=sys.stderr)
 
 
@@ -82,12 +84,15 @@ def dead_letters(
             known = {letter.id for letter in letters}
             for id in set(drop) - known - {"all"}:
                 raise TidemillError(f"no dead letter has the id {id!r}")
-            letters.remove(known if "all" in drop else drop)
+            letters.remove(dropped := known if "all" in drop else set(drop))
+            print(terminal.counted(len(dropped), "dead letter(s) dropped"), file=sys.stderr)
         if replay or fixed:
             counts, errors = replay_letters(state, _read_fixed(fixed) if fixed else {})
-            print(terminal.describe(counts), file=sys.stderr)
+            print(terminal.describe(counts) if +counts else "none replayed", file=sys.stderr)
             if errors:
-                raise TidemillError("\n".join([*errors, f"{len(errors):,} dead letters remain"]))
+                raise TidemillError(
+                    "\n".join([*errors, terminal.counted(len(errors), "dead letter(s) left")])
+                )
         elif not drop:
             for letter in letters:
                 print(msgspec.json.encode(describe(letter)).decode())

@@ -15,31 +15,38 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeEl
 Show = Callable[[str, Counter[str], float | None], None]
 LOG_EVERY_S = 10
 LABELS = {
-    "copied": "rows copied",
-    "read": "records read",
-    "changes": "changes applied",
+    "copied": "row(s) copied",
+    "read": "record(s) read",
+    "changes": "change(s) applied",
     "stale": "older than the snapshot",
-    "skipped": "messages skipped",
-    "counted": "rows counted",
+    "skipped": "message(s) skipped",
+    "counted": "row(s) counted",
     "swept": "swept",
-    "written": "rows written",
-    "pruned": "cells pruned",
-    "rejected": "kept as dead letters",
-    "replayed": "dead letters replayed",
-    "roots": "roots checked",
-    "rows": "rows checked",
+    "written": "row(s) written",
+    "pruned": "cell(s) pruned",
+    "rejected": "kept as dead letter(s)",
+    "replayed": "dead letter(s) replayed",
+    "roots": "root(s) checked",
+    "rows": "row(s) checked",
     "in flight": "in flight",
     "wrong": "wrong",
     "repaired": "repaired",
 }
+LISTS = {"ignored:": "undeclared column(s) ignored", "other:": "other table(s) ignored"}
 
 
 def describe(counts: Counter[str]) -> str:
-    figures = [f"{counts[name]:,} {label}" for name, label in LABELS.items() if counts[name]]
-    if ignored := sorted(name[8:] for name in counts if name.startswith("ignored:")):
-        some = ", ".join(ignored[:3]) + ", ..." * (len(ignored) > 3)
-        figures.append(f"{len(ignored)} undeclared columns ignored ({some})")
+    figures = [counted(counts[name], label) for name, label in LABELS.items() if counts[name]]
+    for start, label in LISTS.items():
+        if names := sorted(n.removeprefix(start) for n in counts if n.startswith(start)):
+            some = ", ".join(names[:3]) + ", ..." * (len(names) > 3)
+            figures.append(f"{counted(len(names), label)} ({some})")
     return ", ".join(figures) or "nothing new"
+
+
+def counted(number: int, label: str) -> str:
+    """A label spells its plural as `row(s)`."""
+    return f"{number:,} {label.replace('(s)', 's' * (number != 1))}"
 
 
 def show_logs(of_libraries: bool) -> None:

@@ -11,7 +11,7 @@ from tidemill.errors import InputError
 from tidemill.formats.parts import Part, place, read_part
 from tidemill.formats.reader import Reader, Unreadable
 from tidemill.job.conf import Tuning
-from tidemill.limits import MAX_BATCH_BYTES
+from tidemill.limits import MAX_BATCH_BYTES, MAX_IGNORED
 from tidemill.protocol.change import Change, upsert
 from tidemill.protocol.letters import RecordLetter
 from tidemill.protocol.mirror import newest
@@ -32,11 +32,11 @@ class Load(Task, frozen=True):
             for page in _pages(self._changes(writer, records), tuning.batch_records):
                 writer.mirror.write(page, self.stamp[:2])
                 if writer.mirror.indexes[source.name]:
-                    writer.mirror.index((c.source, c.key, {self.stamp: c.value}) for c in page)
+                    writer.mirror.index(((*c[:2], {self.stamp: c.value}) for c in page), {})
                 writer.counts.update({"read": len(page), f"read:{source.name}": len(page)})
                 yield
             writer.counts.update(
-                f"ignored:{source.name}.{name}" for name in sorted(records.ignored)[:100]
+                f"ignored:{source.name}.{name}" for name in sorted(records.ignored)[:MAX_IGNORED]
             )
 
     def _changes(self, writer: Writer, records: Reader) -> Iterator[Change]:
@@ -70,8 +70,9 @@ class Load(Task, frozen=True):
             return
         row = writer.mirror.prefixes[name] + key
         cells = state.store.get(state.table, [row]).get(row, {})
-        earlier = {stamp: cells[stamp] for stamp in cells if stamp <= self.stamp}
-        if value := newest(earlier, max(state.floors()[name], self.stamp[:2])):
+        floor = state.floors()[name]
+        earlier = {stamp: cells[stamp] for stamp in cells if self.stamp[:2] <= stamp < self.stamp}
+        if value := cells.get(self.stamp) or newest(earlier, floor):
             yield Change(name, key, version, value, "")
         else:
             writer.counts[f"unread:{name}"] += 1

@@ -76,7 +76,7 @@ def load(
     ranges = [(name, *edges) for name in job.sources for edges in dump.ranges(name)]
     counts += dump.do("count", [Count(*each, stamp) for each in ranges])
     repeated = [
-        part for part in parts if counts[f"read:{part.source}"] > counts[f"kept:{part.source}"]
+        part for part in parts if counts[f"read:{part.source}"] > counts[f"keys:{part.source}"]
     ]
     dump.do("compare", [Compare(part, stamp) for part in repeated])
     _check_counts(job.sources, counts, manifest, allow_deletes)

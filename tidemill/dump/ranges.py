@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from tidemill.dump.task import Task
 from tidemill.job.conf import Tuning
-from tidemill.protocol.mirror import PREFIX_BYTES, newest
+from tidemill.protocol.mirror import PREFIX_BYTES, accepted, newest
 from tidemill.protocol.state import STAMP_BYTES
 from tidemill.protocol.writer import Writer
 
@@ -22,16 +22,19 @@ class Count(Range, frozen=True):
 
     def run(self, writer: Writer, tuning: Tuning) -> Iterator[None]:
         state, counts = writer.state, writer.counts
-        floor = state.view().floors[self.source]
+        floors = state.view().floors
+        floor = floors[self.source]
         for page in state.store.pages(state.table, self.start, self.stop, tuning.page_rows):
-            older = [cells for cells in page.values() if max(cells) < self.stamp]
+            absent = [cells for cells in page.values() if self.stamp not in cells]
+            older = [c for c in absent if max(accepted(c, floor), default=b"") < self.stamp]
+            counts[f"keys:{self.source}"] += len(page) - len(absent)
             counts["counted"] += len(page)
             counts[f"kept:{self.source}"] += len(page) - len(older)
             counts[f"swept:{self.source}"] += sum(bool(newest(cells, floor)) for cells in older)
             counts[f"old:{self.source}"] += sum(min(cells) < self.stamp for cells in page.values())
             # Loading is blind, so it may have put a child under a parent that it has since left.
             newer = {row: cells for row, cells in page.items() if max(cells) > self.stamp}
-            writer.mirror.index((self.source, row[PREFIX_BYTES:], newer[row]) for row in newer)
+            writer.mirror.index(((self.source, r[PREFIX_BYTES:], newer[r]) for r in newer), floors)
             yield
 
 

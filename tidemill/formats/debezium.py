@@ -99,6 +99,8 @@ def _by_schema(value: Any, column: Mapping[str, Any]) -> Any:
     name = column.get("name", "").rpartition(".")[2]
     if name == "Decimal" and isinstance(value, str):
         return _decimal(value, int(column["parameters"]["scale"]))
+    if name == "Date":
+        return (EPOCH + timedelta(days=value)).date().isoformat()
     if name == "Bits":
         return int.from_bytes(base64.b64decode(value), "little")
     if match := re.fullmatch(r"(|Micro|Nano)Time(stamp)?", name):

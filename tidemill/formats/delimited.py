@@ -40,7 +40,10 @@ def headers(lines: Sequence[str]) -> Iterator[tuple[int, str, list[str]]]:
             yield (
                 number,
                 separator,
-                [n.strip() for n in next(csv.reader([text], delimiter=separator))],
+                [
+                    n.strip()
+                    for n in next(csv.reader([text], delimiter=separator, skipinitialspace=True))
+                ],
             )
 
 
@@ -73,7 +76,10 @@ class Delimited(Reader):
         width = max(n for n, name in enumerate(header, 1) if name)
         dialect = self._options.dialect or ("plain" if separator == "\x01" else "quoted")
         is_guess = separator == "\t" and not self._options.dialect
-        quotes_all = '"' in top[self._line - 1] if self._line else False
+        header_line = top[self._line - 1] if self._line else ""
+        quotes_all = '"' in header_line
+        if dialect == "quoted" and header_line.count(f"{separator} ") == len(header) - 1 > 0:
+            separator += " "
         lines = Lines(chain(top[self._line :], self._text), self._line)
         rows = SPLITTERS[dialect](lines, separator)
         while True:
@@ -91,8 +97,21 @@ class Delimited(Reader):
             if len(values) < width or any(values[len(header) :]):
                 error = InputError(f"the row has {len(values)} fields, and the header has {width}")
                 yield Unreadable(error, "".join(lines.row).encode())
-            else:
-                yield self._record(columns, values, bare, dialect)
+                continue
+            if quotes_all and bare and not any(bare):
+                bare = self._all_quoted([values[columns[field]] for field in self._texts], bare)
+            yield self._record(columns, values, bare, dialect)
+
+    def _all_quoted(self, texts: list[str], bare: list[bool]) -> list[bool] | None:
+        """A writer that quotes every value may quote its nulls too."""
+        if self._options.nulls is not None:
+            return None
+        if "" in texts and not self._options.dialect:
+            raise InputError(
+                f'every value is in quotes, so "" may be null or text: set `nulls: [""]` on '
+                f"{self._name} for null, or `dialect: quoted` for text"
+            )
+        return bare
 
     def _find_header(self, lines: Sequence[str]) -> tuple[int, str, list[str]]:
         """The header is the line that names the source's fields, which also shows the separator."""

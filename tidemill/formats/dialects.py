@@ -41,15 +41,20 @@ class Lines(Iterator[str]):
 
 
 def quoted(lines: Lines, separator: str) -> Iterator[Row]:
-    """As spreadsheets and COPY ... CSV write it."""
+    """As spreadsheets and COPY ... CSV write it. The separator may have a space after it."""
+    padded = separator.endswith(" ")
     try:
-        for values in csv.reader(lines, delimiter=separator, strict=True):
+        for values in csv.reader(
+            lines, delimiter=separator[0], skipinitialspace=padded, strict=True
+        ):
             if '"' not in (raw := "".join(lines.row)):
                 yield values, None
                 continue
             # The csv module hides the quotes, so walk the raw row beside it.
             at, bare = 0, []
             for value in values:
+                while padded and raw.startswith(" ", at):
+                    at += 1
                 bare.append(not raw.startswith('"', at))
                 at += len(value) + 1 + (0 if bare[-1] else value.count('"') + 2)
             yield values, bare

@@ -9,9 +9,10 @@ from typing import IO, Any
 import msgspec
 
 from tidemill.errors import InputError
-from tidemill.formats.reader import Reader, Unreadable
-from tidemill.limits import MAX_NESTING, MAX_RECORD_BYTES, TOO_LARGE
+from tidemill.formats.reader import Reader, Unreadable, plain
+from tidemill.limits import MAX_IGNORED, MAX_NESTING, MAX_RECORD_BYTES, TOO_LARGE
 
+ONE_PER_LINE = "expected one whole JSON object on each line"
 _decode = msgspec.json.Decoder(float_hook=Decimal).decode
 
 
@@ -27,7 +28,7 @@ def read_json(text: bytes) -> Any:
     except (msgspec.DecodeError, ArithmeticError) as error:
         if b"\0" in text[:4]:
             raise InputError("the text is not UTF-8; save it as UTF-8") from None
-        raise InputError(f"expected one whole JSON object on each line: {error}") from None
+        raise InputError(f"{ONE_PER_LINE}: {error}") from None
 
 
 class JsonLines(Reader):
@@ -37,7 +38,8 @@ class JsonLines(Reader):
         self, file: IO[bytes], fields: Collection[str], start: int, stop: int | None
     ) -> None:
         self._file = file
-        self._fields = fields
+        self._fields = set(fields)
+        self._spellings = {plain(field): field for field in fields}
         self._stop = stop
         if start:
             file.seek(start - 1)
@@ -60,12 +62,18 @@ class JsonLines(Reader):
 
     def _parse(self, line: bytes) -> dict[str, Any] | Unreadable:
         try:
+            if line.startswith(b"["):
+                raise InputError(f"{ONE_PER_LINE}, not an array: convert it with `jq -c '.[]'`")
             if not isinstance(raw := read_json(line), dict):
-                raise InputError("expected one JSON object on each line")
+                raise InputError(ONE_PER_LINE)
         except InputError as error:
             return Unreadable(error, line)
-        if len(raw) > len(self._fields) + len(self.ignored):
-            self.ignored = frozenset(raw.keys() - self._fields)
+        if raw.keys() != self._fields and (others := raw.keys() - self._fields - self.ignored):
+            for name in others:
+                if (field := self._spellings.get(plain(name))) and field not in raw:
+                    raw[field] = raw.pop(name)
+                elif not field and len(self.ignored) < MAX_IGNORED:
+                    self.ignored |= {name}
         return raw
 
     def _skip_line(self) -> int:

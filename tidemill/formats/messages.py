@@ -8,11 +8,11 @@ from tidemill.formats import canal, debezium, maxwell
 from tidemill.formats.event import Event, Message, Row
 from tidemill.formats.jsonl import read_json
 from tidemill.job.model import Job, Source
+from tidemill.limits import MAX_IGNORED
 from tidemill.protocol import change
 from tidemill.protocol.change import Change, Position, version
 
 FORMATS = {"debezium": debezium, "canal": canal, "maxwell": maxwell}
-MAX_IGNORED = 100
 FULL_ROWS = "binlog_row_image=FULL on MySQL, or REPLICA IDENTITY FULL on PostgreSQL"
 
 
@@ -28,6 +28,7 @@ class Decoder:
             self._sources.setdefault(source.upstream.lower(), []).append(source)
         self.ignored: set[str] = set()
         """Columns that changes had, and the job does not declare."""
+        self.other_tables: set[str] = set()
 
     def decode(self, message: Message) -> list[tuple[Event, list[Change]]]:
         """Return each event of a source with its changes. A heartbeat or DDL has none."""
@@ -43,14 +44,21 @@ class Decoder:
         return [
             (event, list(self._changes(source, event, message)))
             for event in FORMATS[self._format].events(document)
-            for name in {event.table, *(f"{each}.{event.table}" for each in event.databases)}
-            for source in self._sources.get(name.lower(), ())
+            for source in self._sources_of(event)
         ]
+
+    def _sources_of(self, event: Event) -> list[Source]:
+        names = {event.table, *(f"{each}.{event.table}" for each in event.databases)}
+        sources = [source for name in names for source in self._sources.get(name.lower(), ())]
+        if not sources and len(self.other_tables) < MAX_IGNORED:
+            self.other_tables.add(event.table[:64])
+        return sources
 
     def _changes(self, source: Source, event: Event, message: Message) -> Iterator[Change]:
         position, place = self._position(event, message), message.place
         # A row of the tool's own snapshot comes before a change at its position.
-        at = version(self._epoch, position, 0 if event.op == "read" else change.AFTER_EVERY_RUN)
+        run = change.TOOLS_SNAPSHOT if event.op == "read" else change.AFTER_EVERY_RUN
+        at = version(self._epoch, position, run)
         if event.op == "truncate":
             yield Change(source.name, change.EVERY_KEY, at, change.TOMBSTONE, place)
             return
@@ -69,6 +77,8 @@ class Decoder:
         if event.op == "update" and old_key:
             key = {field: row.get(field) for field in source.key.fields} | old_key
             if (old := change.delete(source, spell(source, key), at, place)).key != new.key:
+                if make is change.patch:
+                    raise InputError(f"the key changes, but fields are left out: set {FULL_ROWS}")
                 yield old
 
     def _known(self, source: Source, event: Event, row: Row) -> Row:
@@ -103,11 +113,9 @@ class Decoder:
             return _whole(event.file.rpartition(".")[2]), _whole(event.offset), event.row
         except (AttributeError, ValueError):
             problem = f"the change has no {self._versions} position"
-        if self._versions == "time" or (
-            self._format == "debezium" and (event.lsn is None) == (event.file is None)
-        ):
-            raise InputError(problem)
         kind = "lsn" if event.lsn else "binlog" if event.file else "time"
+        if self._versions in ("time", kind) or (self._format == "debezium" and kind == "time"):
+            raise InputError(problem)
         remedy = f"set `versions: {kind}` in the job"
         hint = ", or output_binlog_position=true in Maxwell" * (self._format == "maxwell")
         raise WrongFormat(f"{problem}: {remedy}{hint}")

@@ -59,7 +59,13 @@ class Snapshot:
     def given_position(self, as_of: str | None) -> Position | None:
         if as_of is None and (note := self._folder.read("_as_of")) is not None:
             as_of = note.decode("utf-8-sig", errors="replace")
-        return None if as_of is None else parse_position(as_of, self._job.versions)
+        if as_of is None:
+            return None
+        position = parse_position(as_of, self._job.versions)
+        if self._job.versions == "time" and position[0]:
+            # Changes carry whole seconds, so the snapshot may lack any from its own second.
+            return position[0] // 1000 * 1000, 0, 0
+        return position
 
     def position(self, as_of: str | None) -> Position:
         if (position := self.given_position(as_of)) is None:

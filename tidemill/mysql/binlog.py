@@ -18,9 +18,9 @@ from tidemill.job.model import Source
 from tidemill.mysql import snapshot, statements
 from tidemill.mysql.server import Server, failover, log_end
 from tidemill.mysql.values import ENCODER, json_text, spell
-from tidemill.protocol.change import split_version
 from tidemill.protocol.state import State
 from tidemill.stream.feed import Batch, Feed, Input
+from tidemill.stream.restarts import snapshot_position
 
 HEARTBEAT_S = 0.05
 BATCH_S = 0.5
@@ -91,9 +91,8 @@ class BinlogFeed(Feed):
         self._reader = None
 
     def _start(self) -> tuple[int, int]:
-        floor = min(self._state.floors().values())
-        epoch, (number, offset, _) = split_version(floor[2:]) if floor else (0, (0, 0, 0))
-        if not number or epoch != self._state.job.epoch:
+        number, offset, _ = snapshot_position(self._state)
+        if not number:
             raise InputError(
                 "the stream goes on from a snapshot: run `tidemill full` on this input first"
             )

@@ -4,7 +4,11 @@ import re
 from collections.abc import Iterable
 from typing import Literal
 
-COMMENT_OR_TEXT = re.compile(r"/\*(?!M?!).*?\*/|(?:-- |#)[^\n]*|'(?:[^'\\]|\\.)*'", re.DOTALL)
+# A quoted name is kept, whatever it holds. So is the inside of /*!50000 ... */, which is run.
+COMMENT_OR_TEXT = re.compile(
+    r"""(`[^`]*`|"(?:[^"\\]|\\.)*")|'(?:[^'\\]|\\.)*'|/\*M?!\d*|/\*.*?\*/|\*/|(?:--\s|#)[^\n]*""",
+    re.DOTALL,
+)
 NAME = r'(?:`[^`]+`|"[^"]+"|[\w$]+)'
 HARMLESS = (
     r"ANALYZE|OPTIMIZE|FLUSH|GRANT|REVOKE|SAVEPOINT|RELEASE|CREATE TABLE"
@@ -17,18 +21,20 @@ def effect(
     statement: str, current: str, database: str, table: str, fields: Iterable[str]
 ) -> Literal["none", "truncate", "unknown"]:
     """`current` is the statement's default database. When in doubt, the effect is unknown."""
-    text = " ".join(COMMENT_OR_TEXT.sub(" ", statement).split()).upper()
-    database, table = database.upper(), table.upper()
-    names = {
-        (prefix.strip('`"') or current.upper(), name.strip('`"'))
-        for prefix, name in re.findall(rf"(?:({NAME}) ?\. ?)?({NAME})", text)
+    spelled = " ".join(COMMENT_OR_TEXT.sub(r" \1 ", statement).split())
+    exact = {
+        (prefix.strip('`"') or current, name.strip('`"'))
+        for prefix, name in re.findall(rf"(?:({NAME}) ?\. ?)?({NAME})", spelled)
     }
+    is_exact, text = (database, table) in exact, spelled.upper()
+    names = {(prefix.upper(), name.upper()) for prefix, name in exact}
+    database, table = database.upper(), table.upper()
     if re.match(r"(DROP|CREATE OR REPLACE) (DATABASE|SCHEMA)", text):
         return "unknown" if any(name == database for _, name in names) else "none"
     if (database, table) not in names or re.match(HARMLESS, text):
         return "none"
     if text.startswith("TRUNCATE"):
-        return "truncate"
+        return "truncate" if is_exact else "unknown"  # letter case may tell two tables apart
     if text.startswith("ALTER") and not re.search(ALTERS_ROWS, text):
         changed = re.findall(
             rf"\b(?:MODIFY|CHANGE|DROP|RENAME) (?:COLUMN )?(?:IF EXISTS )?({NAME})", text

@@ -22,6 +22,8 @@ _VERSION = struct.Struct(">HQQIQ")
 VERSION_BYTES = _VERSION.size
 # A snapshot's position is that of the first change it lacks, so a change beats any run there.
 AFTER_EVERY_RUN = (1 << 64) - 1
+TOOLS_SNAPSHOT = AFTER_EVERY_RUN - 2
+"""The run of a row that a capture tool read, and did not see change."""
 TOMBSTONE = b""
 PARTIAL = b"\xc1"
 """Begins a value that holds only some fields. No packed record begins with it."""
@@ -87,8 +89,7 @@ def parse_position(text: str | int, versions: str) -> Position:
     if versions == "time":
         with suppress(ValueError, OverflowError):
             if (moment := TYPES["timestamp"].convert(text)) and moment > EPOCH:
-                # Changes carry whole seconds, so the snapshot may lack any from its own second.
-                return int(moment.timestamp()) * 1000, 0, 0
+                return (moment - EPOCH) // timedelta(milliseconds=1), 0, 0
     if versions == "binlog" and (match := re.fullmatch(r".*\.(\d+):(\d+)(?::(\d+))?", text)):
         return int(match[1]), int(match[2]), int(match[3] or 0)
     if versions == "lsn" and (

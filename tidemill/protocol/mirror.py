@@ -29,12 +29,21 @@ Garbage = dict[bytes, list[bytes]]
 _unpack = msgspec.msgpack.Decoder(dict[str, Any]).decode
 
 
+def accepted(cells: Cells, floor: bytes) -> Cells:
+    """Leave out the cells of dumps that the floor has not reached: their guards may refuse them."""
+    # A dump's run is a ticket, which begins with a zero. Its replayed letters set the last bit.
+    top = floor and floor[:-1] + bytes([floor[-1] | 1])
+    return {stamp: value for stamp, value in cells.items() if stamp[-8] or stamp <= top}
+
+
 def newest(cells: Cells | None, floor: bytes) -> bytes:
     """Return the packed record that a mirror row holds, or TOMBSTONE."""
     if not cells or (stamp := max(cells)) < floor:
         return TOMBSTONE
-    if not cells[stamp].startswith(PARTIAL):
+    if (stamp[-8] or stamp == floor) and not cells[stamp].startswith(PARTIAL):
         return cells[stamp]
+    if not (cells := accepted(cells, floor)):
+        return TOMBSTONE
     base, *patches = _needed(cells)
     if base < floor or cells[base][:1] in (TOMBSTONE, PARTIAL):
         return TOMBSTONE  # until the rest of the row arrives
@@ -112,7 +121,9 @@ class Mirror:
         self._put(rows)
         return latest
 
-    def index(self, rows: Iterable[tuple[str, bytes, Cells]]) -> tuple[Garbage, dict[Any, bytes]]:
+    def index(
+        self, rows: Iterable[tuple[str, bytes, Cells]], floors: Mapping[str, bytes]
+    ) -> tuple[Garbage, dict[Any, bytes]]:
         """Copy each (source, key, cells) under every parent that it names, or has named.
 
         Returns the cells that are now outdated, and a child for each (source, fields, parent).
@@ -121,7 +132,10 @@ class Mirror:
         garbage: Garbage = defaultdict(list)
         touched = {}
         for source, key, cells in rows:
-            needed = _needed(cells) if len(cells) > 1 else list(cells)
+            needed = list(cells)
+            if len(cells) > 1:
+                settled = accepted(cells, floors[source])
+                needed = [*_needed(settled), *(cells.keys() - settled.keys())]
             if older := [stamp for stamp in cells if stamp not in needed]:
                 garbage[self.prefixes[source] + key] = older
             for fields, index in self.indexes[source].items():

@@ -143,7 +143,8 @@ class State:
         for what, key in self._ours.keys.items():
             if stored.keys.get(what, key) != key:
                 change = f"{what} has changed from {stored.keys[what]} to {key}"
-                raise TidemillError(f"{change}: give it a new name, or use a new store")
+                remedy = "raise `epoch`" if what.startswith("`versions`") else "give it a new name"
+                raise TidemillError(f"{change}: {remedy}, or use a new store")
         if self._ours.epoch < stored.epoch:
             raise TidemillError(f"the store is at epoch {stored.epoch}: set that in the job file")
 
@@ -157,7 +158,7 @@ def _fingerprint(job: Job) -> Fingerprint:
         return f"({', '.join(names)})"
 
     holds = [f"epoch {job.epoch}"]
-    keys = {f"the order of epoch {job.epoch}": job.versions}
+    keys = {f"`versions` of epoch {job.epoch}": job.versions}
     for name, source in job.sources.items():
         holds.append(f"source {name} from {source.upstream}")
         holds += [f"{name}.{field} as {kind.name}" for field, kind in source.types.items()]

@@ -14,7 +14,7 @@ from tidemill.job.model import Chain, Job
 from tidemill.protocol.change import EVERY_KEY, PARTIAL, Change
 from tidemill.protocol.flights import Flight
 from tidemill.protocol.letters import DeadLetters, PatchLetter, RootLetter
-from tidemill.protocol.mirror import PREFIX_BYTES, Mirror, newest
+from tidemill.protocol.mirror import PREFIX_BYTES, Mirror, accepted, newest
 from tidemill.protocol.output import Output
 from tidemill.protocol.reads import PageReader, link_prefix
 from tidemill.protocol.runner import Runner
@@ -49,7 +49,7 @@ class Writer:
         """
         generation, floors = self._view = self._view or self.state.view()
         changes = list(changes)
-        fresh = [c for c in changes if generation + c.version >= floors[c.source]]
+        fresh = [c for c in changes if c.version >= floors[c.source][2:]]
         with self._flight.under_way():
             doubtful = self._apply([c for c in fresh if c.key != EVERY_KEY], generation, floors)
             for change in fresh:
@@ -123,7 +123,7 @@ class Writer:
         latest = self.mirror.write(changes, generation)
         # Reading back shows the versions that others wrote, and so the parents that a child left.
         rows = self._store.get(self.state.table, latest)
-        garbage, parents = self.mirror.index((*latest[row][:2], rows[row]) for row in rows)
+        garbage, parents = self.mirror.index(((*latest[r][:2], rows[r]) for r in rows), floors)
         causes: dict[Any, Change] = {(c.source, None, c.key): c for c in latest.values()}
         for (source, fields, parent), key in parents.items():
             causes[source, fields, parent] = causes[source, None, key]
@@ -229,7 +229,7 @@ def _lacking(
         row: change
         for row, change in changes.items()
         if change.value.startswith(PARTIAL)
-        and (cells := rows.get(row))
+        and (cells := accepted(rows.get(row, {}), floors[change.source]))
         and max(cells) >= floors[change.source]
         and cells[max(cells)]
         and not newest(cells, floors[change.source])

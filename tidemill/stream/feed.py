@@ -69,6 +69,8 @@ class Feed(ABC):
         finally:
             for column in self._decoder.ignored:
                 self.counts[f"ignored:{column}"] = 1
+            for table in self._decoder.other_tables:
+                self.counts[f"other:{table}"] = 1
         mark = self._restarts.saving() if changes else b""
 
         def then() -> None:

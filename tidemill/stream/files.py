@@ -1,5 +1,6 @@
 """Follow a file of changes, or every file in a folder, as they grow."""
 
+import glob
 import hashlib
 import logging
 import os
@@ -49,14 +50,11 @@ class Tail:
             return lines
         try:
             status = self.path.stat()
-            if (status.st_ino, status.st_size, status.st_mtime_ns) == self._drained:
-                return []
-            self.close()
-            self._file = self.path.open("rb")
+            seen = status.st_ino, status.st_size, status.st_mtime_ns
+            lines = [] if seen == self._drained else self._reopen(limit, status.st_size)
         except FileNotFoundError:
             return []
-        lines = self._lines(self._file, limit)
-        self._drained = None if lines else (status.st_ino, status.st_size, status.st_mtime_ns)
+        self._drained = None if lines else seen
         return lines
 
     def close(self) -> None:
@@ -64,10 +62,38 @@ class Tail:
             self._file.close()
         self._file = None
 
-    def _lines(self, file: IO[bytes], limit: int) -> list[Message]:
-        if _check(file, self.mark.offset) != self.mark.check:
-            # Repeats are harmless, so start again.
+    def _reopen(self, limit: int, size: int) -> list[Message]:
+        if not self._is_ours(self.path):
+            if not (self._file and self._fits(self._file)):
+                self._open_rotated()
+            if self._file and (lines := self._lines(self._file, limit)):
+                return lines
+            if not size:  # the writer may not have moved on yet
+                return []
             self.mark = Mark(earlier_lines=self.mark.earlier_lines + self.mark.lines)
+        self.close()
+        self._file = self.path.open("rb")
+        return self._lines(self._file, limit)
+
+    def _open_rotated(self) -> None:
+        """Rotation renames or copies a file, so its last lines may lie beside it."""
+        self.close()
+        beside = self.path.parent.glob(f"{glob.escape(self.path.stem)}*")
+        if rotated := next((p for p in beside if p.is_file() and self._is_ours(p)), None):
+            self._file = rotated.open("rb")
+        else:
+            log.warning("%s was replaced after line %d: starting again", self.path, self.mark.lines)
+
+    def _is_ours(self, path: Path) -> bool:
+        with path.open("rb") as file:
+            return self._fits(file)
+
+    def _fits(self, file: IO[bytes]) -> bool:
+        return _check(file, self.mark.offset) == self.mark.check
+
+    def _lines(self, file: IO[bytes], limit: int) -> list[Message]:
+        if not self._fits(file):
+            return []
         file.seek(0, os.SEEK_END)  # drops what was buffered
         file.seek(self.mark.offset)
         offset, lines, _, earlier, in_long_line = msgspec.structs.astuple(self.mark)

@@ -90,5 +90,9 @@ def note_snapshot(state: State, position: Position) -> None:
     state.note(f"snapshot:{state.job.epoch}", msgspec.json.encode(mark))
 
 
+def snapshot_position(state: State) -> Position:
+    return _read(state, f"snapshot:{state.job.epoch}").position
+
+
 def _read(state: State, name: str) -> Mark:
     return msgspec.json.decode(state.noted(name) or b"{}", type=Mark)

@@ -138,7 +138,7 @@ def _dump(path: Path, history: list[Delivery]) -> _Run:
             generation = writer.state.view().generation
             writer.mirror.write(snapshot, generation)
             writer.mirror.index(
-                (c.source, c.key, {generation + c.version: c.value}) for c in snapshot
+                ((c.source, c.key, {generation + c.version: c.value}) for c in snapshot), {}
             )
             for root, chain in run.job.chains.items():
                 start = writer.mirror.prefixes[root]

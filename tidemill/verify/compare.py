@@ -50,9 +50,7 @@ class Comparer:
         self._live, self._check, self._stack = live, check, ExitStack()
         view = ReadOnly(live.store)
         if check.snapshot:
-            view = Overlay(
-                self._stack.enter_context(open_store(check.snapshot)), live.store, check.stamp
-            )
+            view = Overlay(self._stack.enter_context(open_store(check.snapshot)), live, check.stamp)
         self.writer = self._stack.enter_context(closing(Writer(live.job, view, Tuning())))
 
     def roots(self, chain: Chain, rows: Mapping[bytes, Cells]) -> Iterator[Difference]:
