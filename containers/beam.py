@@ -4,7 +4,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import Any
 
 import apache_beam as beam
@@ -16,7 +16,8 @@ from pydantic import Field
 from tidemill.job.conf import expand
 from tidemill.job.spec import Options
 from tidemill.run.container import Container
-from tidemill.run.work import Session, Work
+from tidemill.run.session import Session
+from tidemill.run.work import Work
 from tidemill.stream.feed import Input, feed_class
 
 # DirectRunner would try a download first, and one of its fallbacks loses records.
@@ -120,16 +121,13 @@ class Unbounded(OffsetRestrictionTracker):  # type: ignore[misc]
 TRACKER = beam.DoFn.RestrictionParam(Batches())
 
 
-class Reader:
-    def __init__(self, work: Work, input: Input) -> None:
-        with ExitStack() as stack:
-            self.session = stack.enter_context(_open_session(work))
-            self.batches = stack.enter_context(self.session.read(input))
-            self.stack = stack.pop_all()
+def _follow(work: Work, input: Input) -> Iterator[int]:
+    with _open_session(work) as session:
+        yield from session.follow(input)
 
 
 # By attempt, and for the whole process: a runner may give the next turn to another DoFn instance.
-_resting: dict[str, list[Reader]] = {}
+_resting: dict[str, list[Iterator[int]]] = {}
 _ended: set[str] = set()
 
 
@@ -152,22 +150,17 @@ class Follow(beam.DoFn):  # type: ignore[misc]
         if not reader and attempt in _ended:
             tracker.try_claim(ENDLESS)
             return
-        reader = reader or Reader(self._work, self._input)
+        reader = reader or _follow(self._work, self._input)
         number, pause = tracker.current_restriction().start, time.monotonic() + self._turn_s
-        with reader.stack:
-            while tracker.try_claim(number):
-                if (batch := next(reader.batches, None)) is None:
-                    _ended.add(attempt)
-                    tracker.try_claim(ENDLESS)
-                    return
-                if batch.changes:
-                    reader.session.writer.apply(batch.changes)
-                    yield len(batch.changes)
-                if batch.commit:
-                    batch.commit()
-                number += 1
-                if time.monotonic() > pause:
-                    tracker.defer_remainder()
-                    break
-            reader.stack = reader.stack.pop_all()
+        while tracker.try_claim(number):
+            if (size := next(reader, None)) is None:
+                _ended.add(attempt)
+                tracker.try_claim(ENDLESS)
+                return
+            if size:
+                yield size
+            number += 1
+            if time.monotonic() > pause:
+                tracker.defer_remainder()
+                break
         _resting[attempt].append(reader)

@@ -1,49 +1,48 @@
-"""Threads in this process."""
+"""This process, and a helper for each further core."""
 
-import queue
-from collections import Counter
+import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from concurrent.futures import wait
+from typing import Any
 
-from tidemill import Worker
-from tidemill.job.conf import Tuning
 from tidemill.run.container import Container
-from tidemill.run.work import Session, Work
+from tidemill.run.crew import Crew
+from tidemill.run.session import Session
+from tidemill.run.work import Work
 from tidemill.stream.feed import Input
 
 
 class Local(Container):
+    def __init__(self, params: dict[str, Any]) -> None:
+        super().__init__(params)
+        self._crew: Crew | None = None
+
     def run(self, work: Work, tasks: Sequence[str]) -> None:
-        waiting: queue.SimpleQueue[str] = queue.SimpleQueue()
-        for task in tasks:
-            waiting.put(task)
-
-        def drain() -> None:
+        with Session(work) as session:
+            self._crew = self._crew or Crew(work, session.job.logic, _processes(work) - 1)
+            offers = [self._crew.offer(work, "perform", task) for task in reversed(tasks)]
             try:
-                with Session(work) as session, suppress(queue.Empty):
-                    while True:
-                        session.perform(waiting.get_nowait())
+                for task, offer in zip(tasks, reversed(offers), strict=True):
+                    if any(
+                        each.done() and not each.cancelled() and each.exception() for each in offers
+                    ):
+                        break
+                    if offer.cancel():
+                        session.perform(task)
             finally:
-                # After a failure, the other threads start nothing new.
-                with suppress(queue.Empty):
-                    while True:
-                        waiting.get_nowait()
-
-        threads = min(Tuning(**work.tuning).threads, len(tasks))
-        with ThreadPoolExecutor(threads) as pool:
-            for outcome in [pool.submit(drain) for _ in range(threads)]:
-                outcome.result()
+                wait(taken := [offer for offer in offers if not offer.cancel()])
+            for offer in taken:
+                offer.result()
 
     def stream(self, work: Work, input: Input) -> None:
-        def counts() -> Counter[str]:
-            return worker.counts
-
         with Session(work) as session:
-            worker = Worker(session.job, session.store, **work.tuning)
-            with worker, session.read(input, counts) as batches:
-                try:
-                    for batch in batches:
-                        worker.submit(batch.changes, batch.commit)
-                finally:
-                    worker.flush()
+            for _ in session.follow(input, _processes(work)):
+                pass
+
+    def close(self) -> None:
+        if self._crew:
+            self._crew.close()
+
+
+def _processes(work: Work) -> int:
+    return work.tuning["processes"] or os.cpu_count() or 1

@@ -8,7 +8,8 @@ from typing import Any
 from mrjob.job import MRJob
 from mrjob.protocol import BytesValueProtocol
 
-from tidemill.run.work import Session, Work
+from tidemill.run.session import Session
+from tidemill.run.work import Work
 
 
 class Pass(MRJob):  # type: ignore[misc]

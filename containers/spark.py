@@ -18,7 +18,8 @@ from tidemill.job.conf import expand
 from tidemill.job.spec import Options
 from tidemill.run import environment
 from tidemill.run.container import Container
-from tidemill.run.work import Session, Work
+from tidemill.run.session import Session
+from tidemill.run.work import Work
 
 LOCAL = {"spark.ui.enabled": False, "spark.driver.host": "127.0.0.1"}
 QUIET = {"spark.ui.showConsoleProgress": False, "spark.log.level": "OFF"}

@@ -3,7 +3,7 @@
 import ast
 import builtins
 import symtable
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import date, datetime, timedelta
 from decimal import Decimal
 from typing import Annotated, Any
@@ -28,12 +28,11 @@ class Expression:
         called = {ast.unparse(node.func) for node in ast.walk(tree) if isinstance(node, ast.Call)}
         self.names = sorted(_free(scope) - (called & FUNCTIONS.keys()))
         """The fields that it reads."""
-        self._function = eval(
-            f"lambda {', '.join(self.names)}: ({body})", {"__builtins__": FUNCTIONS}
+        fields = ", ".join(f"record[{name!r}]" for name in self.names)
+        function = eval(f"lambda {', '.join(self.names)}: ({body})", {"__builtins__": FUNCTIONS})
+        self.of: Callable[[Mapping[str, Any]], Any] = eval(
+            f"lambda record: function({fields})", {"function": function}
         )
-
-    def __call__(self, record: Mapping[str, Any]) -> Any:
-        return self._function(*[record[name] for name in self.names])
 
 
 def _free(scope: symtable.SymbolTable) -> set[str]:

@@ -1,6 +1,7 @@
 """Executors that read other sources. Each says what it wants, and the worker fetches it."""
 
 from collections.abc import Sequence
+from datetime import date, datetime, timedelta
 from typing import Any
 
 from pydantic import Field
@@ -36,7 +37,7 @@ def _match(
 def _ask(value: Any, fields: Sequence[str]) -> Any:
     if value is None:
         return None
-    if isinstance(value, list):
+    if type(value) is not dict and isinstance(value, list):
         return [_ask(element, fields) for element in value]
     if len(fields) > 1:
         return tuple(value[field] for field in fields)
@@ -50,21 +51,52 @@ class Lookup(Executor):
     class Params(Options):
         source: str = Field(description="The source to read.")
         by: Names = Field(description="The input's field or fields that hold the source's key.")
+        day: str | None = Field(
+            None, description="A date or timestamp, which picks the date in the source's key."
+        )
+        days_before: int = Field(2, description="How many days before `day` that date lies.")
 
     @classmethod
     def wire(cls, step: Wiring) -> Shape:
         if not (source := step.choose("source", "source", step.sources)):
             step.require("by", step.params["by"], step.inputs[0].fields)
             return Shape(is_broken=True)
-        own = _match(step, "by", step.params["by"], source, source.key.fields)
+        fields = list(source.key.fields)
+        if step.params["day"]:
+            fields = _undated(step, source)
+        own = bool(fields) and _match(step, "by", step.params["by"], source, fields)
+        own &= not step.params["day"]
         step.read = Read(source.name, source.key.fields, children=False, own=own)
         return Shape(source.types, source.key.fields, is_list=step.inputs[0].is_list)
 
     def init(self, params: dict[str, Any]) -> None:
-        self._by = params["by"]
+        self._by, self._day = params["by"], params["day"]
+        self._before, self._at = timedelta(params["days_before"]), params.get("date_at", 0)
 
     def execute(self, record: Any) -> Any:
-        return _ask(record, self._by)
+        return self._dated(record) if self._day else _ask(record, self._by)
+
+    def _dated(self, record: Any) -> Any:
+        if isinstance(record, list):
+            return [self._dated(each) for each in record]
+        if record is None or (day := record[self._day]) is None:
+            return None
+        key = [record[field] for field in self._by]
+        key.insert(self._at, (day.date() if isinstance(day, datetime) else day) - self._before)
+        return tuple(key)
+
+
+def _undated(step: Wiring, source: Source) -> list[str]:
+    """Return the fields of a dated source's key, but for the date."""
+    known, day = step.inputs[0].fields, step.params["day"]
+    step.require("day", [day], known)
+    if (kind := (known or {}).get(day)) and kind.python not in (date, datetime):
+        step.report("day", f"{day!r} is {kind.name}, not a date or a timestamp")
+    if source.key.classes.count(date) != 1 or len(source.key.fields) < 2:
+        step.report("day", f"the key of {source.name} must have one date, and other fields")
+        return []
+    at = step.params["date_at"] = source.key.classes.index(date)
+    return [field for number, field in enumerate(source.key.fields) if number != at]
 
 
 class Children(Executor):

@@ -37,13 +37,17 @@ class Filter(Executor):
         return step.inputs[0]
 
     def init(self, params: dict[str, Any]) -> None:
-        self._where = Expression(params["where"])
+        self._where = Expression(params["where"]).of
         self._others = params.get("others", ())
 
     def execute(self, record: Record | None, *others: Any) -> Any:
-        if record is not None and self._where(_scope(record, self._others, others)):
-            return record
-        return DROP
+        if record is None:
+            return DROP
+        return (
+            record
+            if self._where(_scope(record, self._others, others) if others else record)
+            else DROP
+        )
 
 
 class Compute(Executor):
@@ -65,7 +69,7 @@ class Compute(Executor):
         return Shape(fields, shape.key)
 
     def init(self, params: dict[str, Any]) -> None:
-        self._fields = {field: Expression(text) for field, text in params["set"].items()}
+        self._fields = {field: Expression(text).of for field, text in params["set"].items()}
         self._others = params.get("others", ())
 
     def execute(self, record: Record | None, *others: Any) -> Record | None:

@@ -181,7 +181,8 @@ if "apache_beam.runners.worker.sdk_worker" in sys.modules and sys.argv[0] == "-c
         found = topic.admin.describe_consumer_groups(
             [group.group_id for group in groups] or ["none"]
         )
-        members = [member for group in found.values() for member in group.result().members]
+        ready = [group.result() for group in found.values() if not group.exception()]
+        members = [member for group in ready for member in group.members]
         return sum(
             any(p.topic == topic.name for p in m.assignment.topic_partitions) for m in members
         )

@@ -13,6 +13,7 @@ from tests.helpers import CATALOG, TIDEMILL, full, rebuild, run, stream, write, 
 from tests.shop import History
 
 SMALL = {"batch_records": 100, "page_rows": 50, "task_bytes": 20_000, "task_rows": 1000}
+SMALL |= {"fanout_rows": 5, "processes": 2}
 
 
 def test_snapshot_then_stream(location, history):
@@ -50,7 +51,8 @@ def test_a_later_snapshot_sweeps_and_old_changes_stay_out(location, history):
 def test_a_dump_and_two_streams_killed_at_random(location, tmp_path):
     history = History(tmp_path, items=3000, changes=5000, seed=2)
     lines = history.shuffled.read_bytes().splitlines(keepends=True)
-    conf = "worker: {batch_records: 100, buffer_records: 200, page_rows: 100, task_bytes: 100000}"
+    tuning = SMALL | {"buffer_records": 200, "task_bytes": 100_000, "dispatch": "seller_id"}
+    conf = f"worker: {tuning}"
     write(tmp_path, a_jsonl=b"".join(lines[::2]), b_jsonl=b"".join(lines[1::2]), conf_yaml=conf)
     site = CATALOG, "--store", location, "--conf", tmp_path / "conf.yaml"
     commands = [("full", *site, "--input", history.snapshot)]

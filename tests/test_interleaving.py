@@ -16,6 +16,7 @@ from tidemill import load_job
 from tidemill.formats.event import Message
 from tidemill.formats.messages import Decoder
 from tidemill.job.conf import Tuning
+from tidemill.protocol.cache import Cache
 from tidemill.protocol.change import parse_position, snapshot_version, upsert
 from tidemill.protocol.rows import Rows
 from tidemill.protocol.state import State
@@ -31,10 +32,10 @@ class Crash(Exception):
 
 
 class Turns:
-    """Lets one thread run at a time. One that gives way may wait long, as a stalled one does."""
+    """Lets one thread run at a time. With `stalls`, one that gives way waits for all others."""
 
-    def __init__(self, dice, threads):
-        self.dice = dice
+    def __init__(self, dice, threads, stalls):
+        self.dice, self._stalls = dice, stalls
         self._gates = {n: threading.Semaphore(0) for n in range(threads)}
         self._gates[0].release()
 
@@ -42,8 +43,9 @@ class Turns:
         self._gates[thread].acquire()
 
     def offer(self, thread):
-        if self.dice.random() < 0.25:
-            self.dice.choice(list(self._gates.values())).release()
+        if self.dice.random() < (0.08 if self._stalls else 0.25):
+            self._gates[thread] = self._gates.pop(thread)
+            self._wake()
             self.wait(thread)
         if self.dice.random() < 0.02:
             raise Crash
@@ -51,7 +53,11 @@ class Turns:
     def leave(self, thread):
         del self._gates[thread]
         if self._gates:
-            self.dice.choice(list(self._gates.values())).release()
+            self._wake()
+
+    def _wake(self):
+        gates = list(self._gates.values())
+        (gates[0] if self._stalls else self.dice.choice(gates)).release()
 
 
 class Scheduled:
@@ -71,6 +77,12 @@ class TicketLast(Scheduled):
         self.__getattr__("replace")(table, rows, self.ticket("state"))
 
 
+class UncheckedCache(Scheduled):
+    def replace(self, table, rows, ticket):
+        if table == "catalog":
+            self.__getattr__("replace")(table, rows, ticket)
+
+
 class LinkLast(Scheduled):
     links = ()
 
@@ -85,7 +97,7 @@ class LinkLast(Scheduled):
 
 
 def converges(seed, kind):
-    shop, store = Shop(items=3, seed=seed), MemoryStore()
+    shop, store = Shop(items=3 + seed % 3, seed=seed), MemoryStore()
     start = snapshot_version(0, parse_position("{}:{}".format(*binlog(0)), "binlog"))
     rows = [(JOB.sources[name], row) for name in shop.tables for row in shop.tables[name].values()]
     snapshot = [upsert(source, row, start) for source, row in rows]
@@ -100,7 +112,8 @@ def converges(seed, kind):
     batches = [decode(Message(message, ""))[0][1] for message in messages + messages[:2]]
     batches += [[change] for change in late]
     shop.random.shuffle(batches)
-    turns = Turns(shop.random, threads=4)
+    turns = Turns(shop.random, threads=4, stalls=seed % 4 > 0)
+    caches, tuning = (Cache(1), Cache(1)), Tuning(page_rows=2, fanout_rows=1)
 
     def work(thread):
         turns.wait(thread)
@@ -109,13 +122,16 @@ def converges(seed, kind):
                 batch = batches.pop()
                 while batch:
                     with suppress(Crash):
-                        Writer(JOB, kind(store, turns, thread), Tuning(page_rows=2)).apply(batch)
+                        writer = Writer(JOB, kind(store, turns, thread), tuning, caches[thread % 2])
+                        writer.apply(batch)
                         batch = None
+                        writer.fanouts.advance(1 + thread)
         finally:
             turns.leave(thread)
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(4)))
+    Writer(JOB, store, tuning).finish()
     return {row["id"]: row for row in Rows(JOB.table("catalog")).export(store)} == shop.expected()
 
 
@@ -123,6 +139,6 @@ def test_every_schedule_converges():
     assert [seed for seed in SEEDS if not converges(seed, Scheduled)] == []
 
 
-@pytest.mark.parametrize("kind", [TicketLast, LinkLast])
+@pytest.mark.parametrize("kind", [TicketLast, LinkLast, UncheckedCache])
 def test_some_schedule_goes_wrong_without_a_rule(kind):
     assert not all(converges(seed, kind) for seed in SEEDS)

@@ -27,7 +27,7 @@ def store(request):
 def test_a_table_that_was_never_written_is_empty(store):
     assert store.get("t", [b"a"]) == {}
     assert store.scan("t", b"", None, 5) == {}
-    assert list(store.members("s", [b"a"])) == []
+    assert list(store.members("s", [b"a"], 9)) == []
 
 
 def test_put_merges_cells_and_delete_removes_only_those_named(store):
@@ -84,8 +84,12 @@ def test_sets_of_any_size_give_each_member_once(store):
     wide = {odd + b"%d" % n + odd for odd in AWKWARD for n in range(3000)}
     store.add("s", {b"wide": wide, b"small": [b"a"], b"other": [b"z"]})
     store.add("s", {b"small": [b"a", b"b"]})
-    found = sorted(store.members("s", [b"wide", b"small", b"none"]))
-    assert found == [(b"small", b"a"), (b"small", b"b"), *((b"wide", m) for m in sorted(wide))]
+    found = dict(store.members("s", [b"wide", b"small", b"none"], 99_999))
+    assert found == {b"small": [b"a", b"b"], b"wide": sorted(wide)}
+    for key, members in found.items():
+        assert dict(store.members("s", [key], 1)) == {key: members[:1]}
+        assert dict(store.members("s", [key], 5, members[0])) == {key: members[1:6]}
+        assert dict(store.members("s", [key], 5, members[-1])) == {}
 
 
 @pytest.mark.services
@@ -95,7 +99,7 @@ def test_a_member_stays_text_in_the_filter_that_pages_a_set(hbase, monkeypatch):
     members = sorted([marker, *AWKWARD, b"', true, '', false) OR KeyOnlyFilter("])
     with open_store(hbase) as store:
         store.add("s", {b"k": members})
-        assert [member for _, member in store.members("s", [b"k"])] == members
+        assert dict(store.members("s", [b"k"], 99)) == {b"k": members}
 
 
 def test_processes_share_a_store(location):

@@ -27,7 +27,7 @@ class Executor:
 
     Define `execute` with one parameter for each input. It returns the output, or a tuple if the
     step names several; as a generator it gives any number. It may be called again for the same
-    record, and parity needs the same result each time.
+    record, and parity needs the same result each time. All three methods may be async.
     """
 
     Params: ClassVar[type[BaseModel] | None] = None

@@ -33,11 +33,13 @@ class Key:
         self.types = tuple(types[field] for field in fields)
         self.classes = tuple(kind.python for kind in self.types)
         self._plain = tuple(kind.plain if kind.python is not float else None for kind in self.types)
+        self._only = self._plain[0] if len(self._plain) == 1 else None
         self.decode = msgspec.msgpack.Decoder(tuple[self.classes]).decode  # type: ignore[name-defined]
 
     def encode(self, values: Sequence[Any]) -> bytes | None:
         """Return None if any value is null."""
-        if tuple(map(type, values)) != self._plain:
+        is_one_plain = len(values) == 1 and type(values[0]) is self._only
+        if not is_one_plain and tuple(map(type, values)) != self._plain:
             values = [_canonical(convert(*part)) for part in self._parts(values)]
             if None in values:
                 return None
@@ -47,6 +49,12 @@ class Key:
             raise InputError(f"key {reprlib.repr(values)} cannot be stored: {error}") from None
 
     def of(self, record: Mapping[str, Any]) -> bytes:
+        if (
+            self._only is int
+            and type(value := record.get(self.fields[0])) is int
+            and 0 <= value < 2**64
+        ):
+            return pack((value,))
         key = self.encode([record.get(field) for field in self.fields])
         if key is None:
             raise InputError(f"the key ({', '.join(self.fields)}) is null or missing")
@@ -78,6 +86,14 @@ class Schema:
         stored = {name: kind.python | None for name, kind in self.types.items()}
         typed: Any = TypedDict("Stored", stored)  # type: ignore[misc]
         self.unpack: Callable[[bytes], Record] = msgspec.msgpack.Decoder[Any](typed).decode
+        self._struct = _struct(self.types)
+
+    def pack_plain(self, raw: Mapping[str, Any]) -> bytes | None:
+        """Return `pack(self.read(raw))`, much sooner, or None if some value needs converting."""
+        try:
+            return self._struct and pack(msgspec.convert(raw, self._struct))
+        except (ValueError, OverflowError):
+            return None
 
     def read(self, raw: Mapping[str, Any]) -> Record:
         """Return the declared fields as their types. A field that `raw` lacks is null."""
@@ -86,3 +102,14 @@ class Schema:
             value = raw.get(name)
             record[name] = value if type(value) is plain else convert(name, kind, value)
         return record
+
+
+def _struct(types: Mapping[str, Type]) -> Any:
+    if all(
+        kind.plain in (int, str, bool, float) and name.isidentifier()
+        for name, kind in types.items()
+    ):
+        names = {f"f{number}": name for number, name in enumerate(types)}
+        fields = [(alias, types[name].python | None, None) for alias, name in names.items()]
+        return msgspec.defstruct("Plain", fields, rename=names, gc=False)
+    return None

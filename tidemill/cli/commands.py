@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from pathlib import Path
 from typing import Annotated
+from urllib.parse import urlsplit
 
 import typer
 
@@ -15,8 +16,11 @@ from tidemill.draft.write import new_job
 from tidemill.dump import passes
 from tidemill.errors import TidemillError
 from tidemill.job import load_job
+from tidemill.job.conf import expand
 from tidemill.job.graph import mermaid
 from tidemill.protocol.change import describe_position, split_version
+from tidemill.protocol.ddl import create_tables
+from tidemill.protocol.fanouts import pending
 from tidemill.protocol.letters import DeadLetters
 from tidemill.protocol.rows import Rows
 from tidemill.run.driver import Driver
@@ -144,6 +148,21 @@ def graph(job: JobPath, conf: Conf = None, store: Store = None) -> None:
 
 
 @app.command()
+def ddl(
+    job: JobPath,
+    prefix: Annotated[str, typer.Option(help="The PREFIX of the store's URL.")] = "",
+    conf: Conf = None,
+    store: Store = None,
+) -> None:
+    """Print commands for `hbase shell` that create the job's tables, pre-split."""
+    loaded = load_job(job)
+    location = store or expand(Site(loaded, conf).conf.store) or ""
+    if location.startswith("hbase://"):
+        prefix = prefix or urlsplit(location).path.strip("/")
+    print("\n".join(create_tables(loaded, prefix)))
+
+
+@app.command()
 def status(job: JobPath, conf: Conf = None, store: Store = None) -> None:
     """Show the last snapshot, an unfinished dump, and whether the store fits the job."""
     with written(job, conf, store) as state:
@@ -153,6 +172,7 @@ def status(job: JobPath, conf: Conf = None, store: Store = None) -> None:
         dump = passes.unfinished(state)
         print("unfinished:", f"{dump.command}, in its {dump.stage} pass" if dump else "nothing")
         print("dead letters:", sum(1 for _ in DeadLetters(state)))
+        print("pending fan-outs:", len(pending(state)))
         lead_s = max(0, state.store.ticket(state.table) / 1000 - time.time())
         print(f"tickets: {lead_s:.0f} s ahead of the clock")
         state.join()

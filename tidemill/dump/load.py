@@ -17,6 +17,7 @@ from tidemill.protocol.letters import RecordLetter
 from tidemill.protocol.mirror import newest
 from tidemill.protocol.writer import Writer
 
+MAX_PAGE_RECORDS = 25_000
 _to_json = msgspec.json.Encoder(decimal_format="number", enc_hook=str).encode
 
 
@@ -30,9 +31,7 @@ class Load(Task, frozen=True):
         source = writer.state.job.sources[self.part.source]
         with read_part(source, self.part) as records:
             for page in _pages(self._changes(writer, records), tuning.batch_records):
-                writer.mirror.write(page, self.stamp[:2])
-                if writer.mirror.indexes[source.name]:
-                    writer.mirror.index(((*c[:2], {self.stamp: c.value}) for c in page), {})
+                writer.mirror.load(source.name, {c.key: c.value for c in page}, self.stamp)
                 writer.counts.update({"read": len(page), f"read:{source.name}": len(page)})
                 yield
             writer.counts.update(
@@ -111,7 +110,7 @@ class Compare(Task, frozen=True):
 
 
 def _pages(changes: Iterable[Change], limit: int) -> Iterator[list[Change]]:
-    page, size = [], 0
+    page, size, limit = [], 0, min(limit, MAX_PAGE_RECORDS)
     for change in changes:
         page.append(change)
         size += len(change.value)

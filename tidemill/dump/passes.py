@@ -18,7 +18,7 @@ from tidemill.formats.parts import place, read_part
 from tidemill.formats.snapshot import Snapshot
 from tidemill.protocol.change import Position, describe_position, split_version, version
 from tidemill.protocol.letters import DeadLetters, RecordLetter
-from tidemill.protocol.mirror import Mirror
+from tidemill.protocol.mirror import ROWS_PER_CUT, Mirror
 from tidemill.protocol.state import State
 from tidemill.run.board import Board, Stopped
 from tidemill.run.driver import Driver
@@ -151,7 +151,8 @@ class _Dump:
         prefixes = [self._mirror.prefixes[source]]
         if indexes:
             prefixes += [index.prefix for index in self._mirror.indexes[source].values()]
-        rows = self._driver.tuning.task_rows
+        total = ROWS_PER_CUT * len(self._mirror.cuts(prefixes[0]))
+        rows = self._driver.task_size(self._driver.tuning.task_rows, total, 8 * ROWS_PER_CUT)
         return [edges for prefix in prefixes for edges in self._mirror.ranges(prefix, rows)]
 
     def finish(self) -> None:

@@ -25,15 +25,16 @@ class Count(Range, frozen=True):
         floors = state.view().floors
         floor = floors[self.source]
         for page in state.store.pages(state.table, self.start, self.stop, tuning.page_rows):
-            absent = [cells for cells in page.values() if self.stamp not in cells]
+            mixed = {row: c for row, c in page.items() if len(c) > 1 or self.stamp not in c}
+            absent = [cells for cells in mixed.values() if self.stamp not in cells]
             older = [c for c in absent if max(accepted(c, floor), default=b"") < self.stamp]
             counts[f"keys:{self.source}"] += len(page) - len(absent)
             counts["counted"] += len(page)
             counts[f"kept:{self.source}"] += len(page) - len(older)
             counts[f"swept:{self.source}"] += sum(bool(newest(cells, floor)) for cells in older)
-            counts[f"old:{self.source}"] += sum(min(cells) < self.stamp for cells in page.values())
+            counts[f"old:{self.source}"] += sum(min(cells) < self.stamp for cells in mixed.values())
             # Loading is blind, so it may have put a child under a parent that it has since left.
-            newer = {row: cells for row, cells in page.items() if max(cells) > self.stamp}
+            newer = {row: cells for row, cells in mixed.items() if max(cells) > self.stamp}
             writer.mirror.index(((self.source, r[PREFIX_BYTES:], newer[r]) for r in newer), floors)
             yield
 

@@ -18,6 +18,7 @@ BASE64 = re.compile(r"(?:[A-Za-z0-9+/]{4})*[A-Za-z0-9+/]{2}(?:[A-Za-z0-9+/]{2}|[
 NUMBER = re.compile(r"[-+]?\d+(\.\d*)?([eE][-+]?\d+)?")
 UNAVAILABLE = "__debezium_unavailable_value"
 PLACEHOLDERS = UNAVAILABLE, [UNAVAILABLE], base64.b64encode(UNAVAILABLE.encode()).decode()
+_PLACEHOLDER = re.compile(f"{UNAVAILABLE}|{PLACEHOLDERS[2]}".encode()).search
 NANOSECONDS = {"": 10**6, "Micro": 10**3, "Nano": 1}
 
 
@@ -36,6 +37,7 @@ def events(document: dict[str, Any]) -> Iterator[Event]:
     if not isinstance(origin, dict) or op not in OPS:
         raise InputError(f"a change lacks its `source`, or has the unknown op {op[:20]!r}")
     before = row_or_none(envelope.get("before"))
+    schema = document.get("schema") if "payload" in document else None
     yield Event(
         OPS[op],
         str(origin.get("table")),
@@ -49,13 +51,18 @@ def events(document: dict[str, Any]) -> Iterator[Event]:
         origin.get("lsn"),
         origin.get("server_id"),
         is_minimal=before is not None,
-        spell=partial(_spell, document.get("schema") if "payload" in document else None),
+        spell=partial(_spell, schema),
+        is_plain=schema is None,
     )
 
 
 def is_unavailable(value: Any) -> bool:
     """PostgreSQL leaves a large value out of an update that does not change it."""
     return value in PLACEHOLDERS
+
+
+def may_be_unavailable(packed: bytes) -> bool:
+    return _PLACEHOLDER(packed) is not None
 
 
 def _is_notice(envelope: dict[str, Any]) -> bool:

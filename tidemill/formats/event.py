@@ -1,7 +1,9 @@
 """What every format of changes comes down to."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
+
+import msgspec
 
 from tidemill.errors import InputError
 from tidemill.job.model import Source
@@ -10,14 +12,14 @@ Row = dict[str, Any]
 Op = Literal["insert", "update", "delete", "read", "truncate"]
 
 
-class Message(NamedTuple):
+class Message(msgspec.Struct, frozen=True, gc=False):
     data: bytes
     place: str
     offset: int = 0
     """Orders the messages of one second, in a format that has no log position."""
 
 
-class Event(NamedTuple):
+class Event(msgspec.Struct, frozen=True, gc=False):
     op: Op
     table: str
     databases: tuple[Any, ...]
@@ -34,6 +36,8 @@ class Event(NamedTuple):
     """Its before image may be one that holds only the key. If so, `after` holds what changed."""
     spell: Callable[[Source, Mapping[str, Any]], Mapping[str, Any]] | None = None
     """Undoes the format's own encodings of values."""
+    is_plain: bool = False
+    """A value that has its field's type is in no such encoding."""
 
 
 def row_or_none(value: Any) -> Row | None:

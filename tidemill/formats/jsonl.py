@@ -52,23 +52,29 @@ class JsonLines(Reader):
         while (stop is None or offset < stop) and (line := read(MAX_RECORD_BYTES + 1)):
             offset += len(line)
             self._lines += 1
-            if line.removeprefix(codecs.BOM_UTF8).strip():
-                yield self._parse(line)
+            try:
+                raw = _decode(line) if len(line) <= MAX_RECORD_BYTES else None
+            except (ValueError, ArithmeticError, RecursionError):
+                raw = None
+            if type(raw) is dict and raw.keys() == self._fields:
+                yield raw
+            elif line.removeprefix(codecs.BOM_UTF8).strip():
+                yield self._parse(line, raw)
             if len(line) > MAX_RECORD_BYTES and not line.endswith(b"\n"):
                 offset += self._skip_line()
 
     def line(self) -> int:
         return self._lines_above + self._lines
 
-    def _parse(self, line: bytes) -> dict[str, Any] | Unreadable:
+    def _parse(self, line: bytes, raw: Any) -> dict[str, Any] | Unreadable:
         try:
             if line.startswith(b"["):
                 raise InputError(f"{ONE_PER_LINE}, not an array: convert it with `jq -c '.[]'`")
-            if not isinstance(raw := read_json(line), dict):
+            if not isinstance(raw := raw or read_json(line), dict):
                 raise InputError(ONE_PER_LINE)
         except InputError as error:
             return Unreadable(error, line)
-        if raw.keys() != self._fields and (others := raw.keys() - self._fields - self.ignored):
+        if others := raw.keys() - self._fields - self.ignored:
             for name in others:
                 if (field := self._spellings.get(plain(name))) and field not in raw:
                     raw[field] = raw.pop(name)

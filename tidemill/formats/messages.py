@@ -1,6 +1,7 @@
 """Turn a message of any format into changes."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from tidemill.errors import InputError
@@ -13,6 +14,7 @@ from tidemill.protocol import change
 from tidemill.protocol.change import Change, Position, version
 
 FORMATS = {"debezium": debezium, "canal": canal, "maxwell": maxwell}
+MAX_KNOWN_TABLES = 10_000
 FULL_ROWS = "binlog_row_image=FULL on MySQL, or REPLICA IDENTITY FULL on PostgreSQL"
 
 
@@ -26,6 +28,7 @@ class Decoder:
         self._sources: dict[str, list[Source]] = {}
         for source in job.sources.values():
             self._sources.setdefault(source.upstream.lower(), []).append(source)
+        self._known_tables: dict[tuple[Any, ...], list[Source]] = {}
         self.ignored: set[str] = set()
         """Columns that changes had, and the job does not declare."""
         self.other_tables: set[str] = set()
@@ -48,10 +51,17 @@ class Decoder:
         ]
 
     def _sources_of(self, event: Event) -> list[Source]:
+        try:
+            return self._known_tables[event.table, event.databases]
+        except (KeyError, TypeError):
+            pass
         names = {event.table, *(f"{each}.{event.table}" for each in event.databases)}
         sources = [source for name in names for source in self._sources.get(name.lower(), ())]
         if not sources and len(self.other_tables) < MAX_IGNORED:
             self.other_tables.add(event.table[:64])
+        if len(self._known_tables) < MAX_KNOWN_TABLES:
+            with suppress(TypeError):
+                self._known_tables[event.table, event.databases] = sources
         return sources
 
     def _changes(self, source: Source, event: Event, message: Message) -> Iterator[Change]:
@@ -64,6 +74,9 @@ class Decoder:
             return
         if (row := event.before if event.op == "delete" else event.after) is None:
             raise InputError(f"the {event.op} lacks its row")
+        if event.op != "delete" and (new := self._plain(source, event, row, at, place)):
+            yield new
+            return
         old_key = {
             f: v for f in source.key.fields if (v := (event.before or {}).get(f)) is not None
         }
@@ -81,13 +94,31 @@ class Decoder:
                     raise InputError(f"the key changes, but fields are left out: set {FULL_ROWS}")
                 yield old
 
+    def _plain(
+        self, source: Source, event: Event, row: Row, at: bytes, place: str
+    ) -> Change | None:
+        """The short way, for a whole row that keeps its key and needs no converting."""
+        if not (event.is_plain and row.keys() >= source.types.keys()):
+            return None
+        before, value = event.before or row, source.pack_plain(row)
+        if not value or debezium.may_be_unavailable(value):
+            return None
+        for field in source.key.fields:
+            if before.get(field) != row[field]:
+                return None
+        if len(row) > len(source.types):
+            self._ignore(source, row)
+        return Change(source.name, source.key.of(row), at, value, place)
+
+    def _ignore(self, source: Source, row: Row) -> None:
+        if len(self.ignored) < MAX_IGNORED:
+            others = row.keys() - source.types.keys()
+            self.ignored |= {f"{source.name}.{name[:64]}" for name in others}
+
     def _known(self, source: Source, event: Event, row: Row) -> Row:
         """Return the declared fields whose values the event tells."""
         if row.keys() != source.types.keys():
-            if len(self.ignored) < MAX_IGNORED:
-                self.ignored |= {
-                    f"{source.name}.{name[:64]}" for name in row.keys() - source.types.keys()
-                }
+            self._ignore(source, row)
             only_key = (event.before or {}).keys() <= set(source.key.fields)
             for field in source.types:
                 if field not in row and not (

@@ -11,7 +11,8 @@ from tidemill.executor import Executor
 from tidemill.job.code import Code
 from tidemill.job.document import Document, Where
 from tidemill.job.model import Source, Step, Table
-from tidemill.job.spec import StepSpec
+from tidemill.job.spec import Pace, StepSpec
+from tidemill.job.subchains import Placed
 from tidemill.job.wiring import Shape, Wiring
 
 
@@ -35,36 +36,34 @@ class ChainChecker:
     sources: Mapping[str, Source | None]
     tables: Mapping[str, Table | None]
     root: str
+    _placed: Mapping[str, Placed] = field(default_factory=dict)
     _in_cycles: set[str] = field(default_factory=set)
 
-    def check(self, raw_steps: Mapping[str, Any]) -> tuple[Step, ...]:
+    def check(self, placed: Mapping[str, Placed]) -> tuple[Step, ...]:
         """Return the steps in running order, leaving out any that have mistakes."""
-        specs = {
-            name: self.document.validate(StepSpec, raw, self._at(name))
-            for name, raw in raw_steps.items()
-        }
+        self._placed = placed
         source = self.sources.get(self.root)
         shape = Shape(source.types, source.key.fields, is_root=True) if source else BROKEN.shape
         flows = {self.root: Flow(shape)}
         steps = [
-            self._wire(name, spec, flows) for name in self._order(specs) if (spec := specs[name])
+            self._wire(name, spec, flows) for name in self._order() if (spec := placed[name].spec)
         ]
         return tuple(sorted(filter(None, steps), key=lambda step: step.round))
 
-    def _at(self, *where: str | int) -> Where:
-        return "chains", self.root, *where
+    def _at(self, step: str, *where: str | int) -> Where:
+        return *self._placed[step].where, *where
 
-    def _order(self, specs: Mapping[str, StepSpec | None]) -> list[str]:
+    def _order(self) -> list[str]:
         makers: dict[str, str | None] = {self.root: None}
-        for name, spec in specs.items():
-            for output in (spec and spec.output) or [name]:
+        for name, step in self._placed.items():
+            for output in step.outputs:
                 if makers.setdefault(output, name) != name:
                     message = f"{output!r} already names other records in this chain; rename one"
                     self.document.report(self._at(name), message, at_key=True)
 
-        needs: dict[str, list[str]] = {name: [] for name in specs}
-        for name, spec in specs.items():
-            for index, wanted in enumerate(spec.input if spec else ()):
+        needs: dict[str, list[str]] = {name: [] for name in self._placed}
+        for name, step in self._placed.items():
+            for index, wanted in enumerate(step.inputs):
                 if maker := makers.get(wanted):
                     needs[name].append(maker)
                 elif wanted not in makers:
@@ -88,11 +87,15 @@ class ChainChecker:
         except TidemillError as error:
             self.document.report(self._at(name, "use"), str(error))
             return None
-        params = self._params(name, spec, executor)
+        given, pace = dict(spec.model_extra or {}), None
+        if inspect.iscoroutinefunction(executor.execute):
+            paced = {option: given.pop(option) for option in Pace.model_fields if option in given}
+            pace = self.document.validate(Pace, paced, self._at(name))
+        params = self._params(name, given, executor)
         if not self._fits(name, spec, executor) or params is None:
             return None
 
-        inputs = [flows.get(each, BROKEN) for each in spec.input]
+        inputs = [flows.get(each, BROKEN) for each in self._placed[name].inputs]
         shapes = [flow.shape for flow in inputs]
         wiring = Wiring(
             self.document,
@@ -105,7 +108,7 @@ class ChainChecker:
             params,
         )
         shape = executor.wire(wiring)
-        outputs = tuple(spec.output or [name])
+        outputs = tuple(self._placed[name].outputs)
         if len(outputs) > 1 and (shape or wiring.read or wiring.table):
             wiring.report("output", f"{spec.use} has one output")
 
@@ -115,8 +118,8 @@ class ChainChecker:
         many = inspect.isgeneratorfunction(executor.execute)
         if many and hasattr(executor.execute, "takes_batches"):
             wiring.report("use", "a batch executor returns a list; it cannot be a generator")
-        if inspect.iscoroutinefunction(executor.execute):
-            wiring.report("use", "an executor cannot be async; use def")
+        if inspect.isasyncgenfunction(executor.execute):
+            wiring.report("use", "an async executor cannot yield; return a list, and explode it")
         round_ = max(flow.round for flow in inputs)
         flow = Flow(shape or Shape(), (*scope, name) if many else scope, round_ + bool(wiring.read))
         flows.update(dict.fromkeys(outputs, BROKEN if name in self._in_cycles else flow))
@@ -125,17 +128,19 @@ class ChainChecker:
             use=spec.use,
             create=executor,
             params=params,
-            inputs=tuple(spec.input),
+            inputs=tuple(self._placed[name].inputs),
             outputs=outputs,
             many=many,
             depths=tuple(len(flow.scope) for flow in inputs),
             round=round_,
             read=wiring.read,
             table=wiring.table,
+            pace=pace,
         )
 
-    def _params(self, name: str, spec: StepSpec, executor: type[Executor]) -> dict[str, Any] | None:
-        given = dict(spec.model_extra or {})
+    def _params(
+        self, name: str, given: dict[str, Any], executor: type[Executor]
+    ) -> dict[str, Any] | None:
         if executor.Params is None:
             return given
         known = executor.Params.model_fields

@@ -11,14 +11,27 @@ from tidemill.job.spec import Options
 
 
 class Tuning(Options):
-    threads: int = Field(2, gt=0, description="Threads in one worker.")
-    batch_records: int = Field(10_000, gt=0, description="Most changes that one batch takes.")
-    buffer_records: int = Field(20_000, gt=0, description="Most changes that wait for a thread.")
-    page_rows: int = Field(1000, gt=0, description="Most roots that are built under one ticket.")
+    processes: int | None = Field(
+        None, gt=0, description="Processes of the `local` container. By default, one for each core."
+    )
+    threads: int = Field(2, gt=0, description="Threads that apply changes in one worker.")
+    dispatch: str = Field(
+        "round_robin", description="What picks a change's thread: `round_robin`, `key` or a field."
+    )
+    hot_share: float = Field(
+        0.1, gt=0, le=1, description="Share of the changes above which one key is hot."
+    )
+    batch_records: int = Field(100_000, gt=0, description="Most changes that one batch takes.")
+    buffer_records: int = Field(100_000, gt=0, description="Most changes that wait for threads.")
+    page_rows: int = Field(4000, gt=0, description="Most roots that are built under one ticket.")
+    fanout_rows: int = Field(
+        1000, gt=0, description="Roots above which one change's work becomes a stored task."
+    )
+    cache_mb: float = Field(64, ge=0, description="Size of a process's cache of looked-up rows.")
     lease_s: float = Field(600, gt=0, description="Age at which a ticket is given up.")
     error_budget: int = Field(0, ge=0, description="Most dead letters that the store may hold.")
-    task_bytes: int = Field(16 << 20, gt=0, description="Snapshot bytes that one task loads.")
-    task_rows: int = Field(50_000, gt=0, description="Rows, roughly, that one task builds.")
+    task_bytes: int = Field(16 << 20, gt=0, description="Most snapshot bytes that one task loads.")
+    task_rows: int = Field(50_000, gt=0, description="Most rows, roughly, that one task builds.")
 
 
 class Conf(BaseModel, extra="allow", frozen=True):

@@ -11,7 +11,8 @@ from tidemill.job.chain import ChainChecker
 from tidemill.job.code import Code
 from tidemill.job.document import Document, Where
 from tidemill.job.model import Chain, Job, Source, Step, Table
-from tidemill.job.spec import JobSpec, SourceSpec, TableSpec
+from tidemill.job.spec import JobSpec, SourceSpec, SubchainSpec, TableSpec
+from tidemill.job.subchains import lay_out
 
 
 def load_job(path: str | Path) -> Job:
@@ -29,12 +30,17 @@ def load_job(path: str | Path) -> Job:
         for name, raw in _section(document.data, "tables")
     }
     code = Code(file.parent)
+    subchains = {
+        name: document.validate(SubchainSpec, raw, ("subchains", name))
+        for name, raw in _section(document.data, "subchains")
+    }
     chains = {}
     for root, raw in _section(document.data, "chains"):
         if root not in sources:
             document.report(("chains", root), unknown("source", root, sources), at_key=True)
         if isinstance(raw, dict):
-            chains[root] = ChainChecker(document, code, sources, tables, root).check(raw)
+            steps = dict(lay_out(document, subchains, raw, ("chains", root), {root: root}))
+            chains[root] = ChainChecker(document, code, sources, tables, root).check(steps)
     _check_written(document, tables, chains)
     data = _data_files(document, spec.files if spec else [])
     document.raise_problems()
@@ -109,7 +115,14 @@ def _check_written(
     # A `put` with a mistake of its own has been reported already.
     named = {
         str(step["table"])
-        for _, steps in _section(document.data, "chains")
+        for steps in (
+            *(steps for _, steps in _section(document.data, "chains")),
+            *(
+                s.get("steps")
+                for _, s in _section(document.data, "subchains")
+                if isinstance(s, dict)
+            ),
+        )
         for step in (steps.values() if isinstance(steps, dict) else ())
         if isinstance(step, dict) and "table" in step
     }
@@ -132,7 +145,8 @@ def _data_files(document: Document, patterns: Iterable[str]) -> list[Path]:
 
 def _digest(spec: JobSpec, code: Code, data: Iterable[Path]) -> str:
     fields = {name: source["fields"] for name, source in spec.sources.items()}
-    text = json.dumps([fields, spec.tables, spec.chains, sorted(code.texts.items())], default=str)
+    steps = [spec.chains, spec.subchains]
+    text = json.dumps([fields, spec.tables, steps, sorted(code.texts.items())], default=str)
     digest = hashlib.sha256(text.encode())
     for path in data:
         digest.update(path.read_bytes())

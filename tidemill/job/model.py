@@ -7,7 +7,7 @@ from typing import Any
 
 from tidemill.errors import TidemillError, unknown
 from tidemill.executor import Executor
-from tidemill.job.spec import SourceSpec, TableSpec
+from tidemill.job.spec import Pace, SourceSpec, TableSpec
 from tidemill.schema import Schema
 
 
@@ -25,6 +25,7 @@ class Table(Schema):
         self.name = name
         self.root = root
         self.layout = spec.layout
+        self.salt = spec.salt
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,8 @@ class Step:
     """How many store reads lie above it. The reads of one round share their store calls."""
     read: Read | None
     table: str | None
+    pace: Pace | None
+    """Set if the executor is async."""
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,9 @@ class SourceSpec(Options):
     dialect: Literal["quoted", "escaped", "plain"] | None = Field(
         None, description="How its delimited files hold a separator or a line break in a value."
     )
+    cache: Literal["lru", "whole", "none"] = Field(
+        "lru", description="How a worker holds the rows that `lookup` reads."
+    )
     nulls: list[str] | None = Field(None, description="The texts that mean null in those files.")
 
 
@@ -48,12 +51,26 @@ class TableSpec(Options):
     fields: Fields = Field(description="The columns, with their types.")
     key: Names | None = Field(None, description="The source's key, and then any further fields.")
     layout: Literal["columns", "json"] = Field("columns", description="A cell per field, or one.")
+    salt: int = Field(0, ge=0, le=256, description="Spread the row keys over this many prefixes.")
 
 
 class StepSpec(BaseModel, extra="allow", frozen=True):
-    use: str = Field(description="An executor's name, or MODULE:NAME.")
+    use: str = Field(description="An executor's name, a subchain's, or MODULE:NAME.")
     input: Names = Field(description="The chain's source, or outputs of other steps.")
     output: Names | None = Field(None, description="Names for the outputs; by default the step's.")
+
+
+class Pace(Options):
+    """Options that any step with an async executor takes."""
+
+    concurrency: int = Field(32, gt=0, description="Most calls under way at once, in one thread.")
+    timeout_s: float = Field(30, gt=0, description="Longest wait for one call.")
+
+
+class SubchainSpec(Options):
+    input: Names = Field(description="What its steps call the inputs.")
+    output: Names = Field(description="The outputs of its steps that it gives.")
+    steps: dict[Name, Any] = Field(min_length=1, description="Steps, as in a chain.")
 
 
 class JobSpec(Options):
@@ -67,3 +84,4 @@ class JobSpec(Options):
     sources: dict[Name, Any] = Field(min_length=1)
     tables: dict[Name, Any] = Field(min_length=1)
     chains: dict[str, dict[Name, Any]] = Field(min_length=1)
+    subchains: dict[Name, Any] = {}

@@ -2,10 +2,13 @@
 
 import re
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any, NamedTuple
+from operator import attrgetter
+from typing import Any
+
+import msgspec
 
 from tidemill.errors import InputError
 from tidemill.job.model import Source
@@ -31,7 +34,7 @@ EVERY_KEY = b""
 """The key of a truncate."""
 
 
-class Change(NamedTuple):
+class Change(msgspec.Struct, frozen=True, array_like=True, gc=False):
     source: str
     key: bytes
     version: bytes
@@ -41,6 +44,8 @@ class Change(NamedTuple):
 
 
 def upsert(source: Source, raw: Mapping[str, Any], version: bytes, place: str = "") -> Change:
+    if (value := source.pack_plain(raw)) and len(value) <= MAX_RECORD_BYTES:
+        return Change(source.name, source.key.of(raw), version, value, place)
     record = source.read(raw)
     return Change(source.name, source.key.of(record), version, _packed(record), place)
 
@@ -63,6 +68,17 @@ def _packed(record: Mapping[str, Any]) -> bytes:
 
 def delete(source: Source, raw: Mapping[str, Any], version: bytes, place: str = "") -> Change:
     return Change(source.name, source.key.of(raw), version, TOMBSTONE, place)
+
+
+def collapse(changes: Iterable[Change]) -> list[Change]:
+    """Leave out each change that a later one replaces. The rest come by row, oldest first."""
+    kept: list[Change] = []
+    for change in sorted(changes, key=attrgetter("source", "key", "version")):
+        if not change.value.startswith(PARTIAL):
+            while kept and kept[-1].key == change.key and kept[-1].source == change.source:
+                kept.pop()
+        kept.append(change)
+    return kept
 
 
 def version(epoch: int, position: Position, run: int = AFTER_EVERY_RUN) -> bytes:

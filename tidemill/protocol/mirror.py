@@ -8,9 +8,7 @@ key and stamp. All writes are blind, and commute.
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from itertools import pairwise, product
-from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -55,8 +53,12 @@ def newest(cells: Cells | None, floor: bytes) -> bytes:
 
 def children(cells: Cells | None, floor: bytes) -> list[bytes]:
     """Return the packed records that an index row holds. Some may have left this parent."""
+    if not cells:
+        return []
+    if floor and not floor[-8] and all([name.endswith(floor) for name in cells]):  # noqa: C419
+        return list(cells.values())  # as the last dump left them
     rows: dict[bytes, Cells] = defaultdict(dict)
-    for name, value in (cells or {}).items():
+    for name, value in cells.items():
         rows[name[:-STAMP_BYTES]][name[-STAMP_BYTES:]] = value
     return [value for row in rows.values() if (value := newest(row, floor))]
 
@@ -84,18 +86,24 @@ class Index:
         self.key = key
         self.prefix = prefix(b"c", source, *key.fields)
 
+    def parent(self, value: bytes) -> bytes | None:
+        record = _unpack(value)
+        return self._encode([record.get(field) for field in self.key.fields])
+
     def parents(self, cells: Cells) -> set[bytes]:
         """Return each parent that any of a row's versions names, or could in another order."""
         records, fields = [_fields(value) for value in cells.values() if value], self.key.fields
         named: Iterable[Sequence[Any]] = ([record.get(f) for f in fields] for record in records)
         if any(value.startswith(PARTIAL) for value in cells.values()):
             named = product(*({record.get(field) for record in records} for field in fields))
-        parents = set()
-        for values in named:
-            with suppress(InputError):
-                if (parent := self.key.encode(values)) and len(parent) <= MAX_KEY_BYTES:
-                    parents.add(parent)
-        return parents
+        return set(filter(None, map(self._encode, named)))
+
+    def _encode(self, values: Sequence[Any]) -> bytes | None:
+        try:
+            parent = self.key.encode(values)
+        except InputError:
+            return None
+        return parent if parent and len(parent) <= MAX_KEY_BYTES else None
 
 
 class Mirror:
@@ -109,17 +117,24 @@ class Mirror:
             self.indexes[source][fields] = Index(source, key)
 
     def write(self, changes: Iterable[Change], generation: bytes) -> dict[bytes, Change]:
-        """Write the changes that still count, and return the newest by its row's key."""
+        """Write collapsed changes, and return the newest by its row's key."""
         latest: dict[bytes, Change] = {}
-        rows: dict[bytes, Cells] = {}
-        for change in sorted(changes, key=attrgetter("version")):
+        rows: dict[bytes, Cells] = defaultdict(dict)
+        for change in changes:
             latest[row := self.prefixes[change.source] + change.key] = change
-            if change.value.startswith(PARTIAL) and row in rows:
-                rows[row][generation + change.version] = change.value
-            else:
-                rows[row] = {generation + change.version: change.value}
+            rows[row][generation + change.version] = change.value
         self._put(rows)
         return latest
+
+    def load(self, source: str, values: Mapping[bytes, bytes], stamp: bytes) -> None:
+        """Write and index a snapshot's packed records, by key, without reading anything back."""
+        start = self.prefixes[source]
+        rows = {start + key: {stamp: value} for key, value in values.items()}
+        for index in self.indexes[source].values():
+            for key, value in values.items():
+                if parent := index.parent(value):
+                    rows.setdefault(index.prefix + parent, {})[key + stamp] = value
+        self._put(rows)
 
     def index(
         self, rows: Iterable[tuple[str, bytes, Cells]], floors: Mapping[str, bytes]
@@ -151,10 +166,14 @@ class Mirror:
     def ranges(self, prefix: bytes, rows: int) -> list[tuple[bytes, bytes]]:
         """Split the keys that begin with a prefix into ranges of about this many rows."""
         step = max(1, rows // ROWS_PER_CUT)
-        cuts = sorted(member for _, member in self._store.members(self._state.sets, [prefix]))
+        cuts = self.cuts(prefix)
         # No packed key begins with this byte.
         edges = [prefix, *(prefix + cut for cut in cuts[step - 1 :: step]), prefix + b"\xff"]
         return list(pairwise(edges))
+
+    def cuts(self, prefix: bytes) -> list[bytes]:
+        """Return about one in ROWS_PER_CUT of the keys that follow a prefix."""
+        return dict(self._store.members(self._state.sets, [prefix], 1 << 30)).get(prefix, [])
 
     def _put(self, rows: Mapping[bytes, Cells]) -> None:
         self._store.put(self._state.table, rows)

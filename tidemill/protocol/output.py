@@ -28,6 +28,8 @@ class Output:
         self.owned: dict[bytes, dict[bytes, Cells]] = {root: {} for root in roots}
 
     def add(self, root: bytes, record: Any) -> None:
+        if record is None:
+            return
         if not isinstance(record, dict):
             raise InputError(f"a row is a dict, not {type(record).__name__}")
         key, root_key = self.table.key, self.table.root.key
@@ -36,9 +38,9 @@ class Output:
             start = pack(key.decode(packed)[: len(root_key.fields)])
         if start != root:
             raise InputError(f"the row's key ({key.describe(packed)}) must begin with the root's")
-        if (row := self._rows.key(packed)) in self.owned[root]:
+        if (row := self._rows.key(packed)) in (owned := self.owned[root]):
             raise InputError(f"two rows have the key {key.describe(packed)}")
-        self.owned[root][row] = self._rows.cells(record)
+        owned[row] = self._rows.cells(record)
 
     def write(self, ticket: int) -> Counter[str]:
         rows = {row: cells for owned in self.owned.values() for row, cells in owned.items()}

@@ -1,6 +1,7 @@
 """An output row as text that any HBase client can read. docs/stores.md gives the encoding."""
 
 import re
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,12 +16,19 @@ from tidemill.types import TYPES, to_json
 
 JSON_CELL = b"json"
 JSON = TYPES["json"]
+SALT = b"%02x|"
 
 
 class Rows:
     def __init__(self, table: Table) -> None:
         self.table = table
         self._columns = [(name, name.encode(), kind) for name, kind in table.types.items()]
+        self._spellings = {n: (c, kind.plain, kind.to_text) for n, c, kind in self._columns}
+
+    @property
+    def salts(self) -> list[bytes]:
+        """What the row keys of a salted table begin with."""
+        return [SALT % number for number in range(self.table.salt)]
 
     def key(self, packed: bytes) -> bytes:
         """Spell a packed key as text."""
@@ -30,12 +38,15 @@ class Rows:
         else:
             parts = (kind.to_text(value) for kind, value in zip(types, values, strict=True))
             text = b"|".join(part.replace(b"\\", b"\\\\").replace(b"|", b"\\|") for part in parts)
+        if salt := self.table.salt:
+            text = SALT % (zlib.crc32(types[0].to_text(values[0])) % salt) + text
         if not 0 < len(text) <= MAX_KEY_BYTES:
             raise InputError(f"a row key takes 1 to {MAX_KEY_BYTES} bytes, not {len(text)}")
         return text
 
     def root(self, row: bytes) -> bytes | None:
         """Return the packed key of the root that a row key names, if it can name one."""
+        row = row[len(SALT % 0) :] if self.table.salt else row
         key, parts = self.table.root.key, [row]
         if len(self.table.key.fields) > 1:
             escaped = re.findall(rb"((?:\\.|[^|\\])*)\|", row + b"|", re.DOTALL)
@@ -47,21 +58,19 @@ class Rows:
             return None
 
     def cells(self, record: Mapping[str, Any]) -> Cells:
-        if not record.keys() <= self.table.types.keys():
+        if not record.keys() <= self._spellings.keys():
             extra = next(name for name in record if name not in self.table.types)
             raise InputError(unknown(f"field in {self.table.name}", extra, self.table.types))
-        values = {}
-        cells = {}
-        for name, column, kind in self._columns:
-            value = record.get(name)
-            # Unlike input, a step's text in a json field is a JSON string.
-            if type(value) is not kind.plain and kind is not JSON:
-                value = convert(name, kind, value)
-            values[name] = value
-            if value is not None:
-                cells[column] = kind.to_text(value)
         if self.table.layout == "json":
-            cells = {JSON_CELL: to_json(values)}
+            cells = {
+                JSON_CELL: to_json({n: self._typed(n, record.get(n)) for n in self._spellings})
+            }
+        else:
+            cells = {}
+            for name, value in record.items():
+                column, plain, to_text = self._spellings[name]
+                if type(value) is plain or (value := self._typed(name, value)) is not None:
+                    cells[column] = to_text(value)
         if sum(map(len, cells.values())) > MAX_RECORD_BYTES:
             raise InputError(TOO_LARGE)
         return cells
@@ -95,3 +104,8 @@ class Rows:
     def export(self, store: Store) -> Iterator[Record]:
         for page in store.pages(self.table.name):
             yield from map(self.record, page.values())
+
+    def _typed(self, name: str, value: Any) -> Any:
+        # Unlike input, a step's text in a json field is a JSON string.
+        kind = self.table.types[name]
+        return value if kind is JSON else convert(name, kind, value)

@@ -1,30 +1,41 @@
 """Run a chain's executors over a page of roots. Nothing here touches the store."""
 
+import inspect
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
-from itertools import groupby
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cached_property, partial
+from itertools import compress, groupby
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from tidemill.errors import StepError, TidemillError
 from tidemill.executor import DROP, Executor
 from tidemill.job.model import Chain, Read, Step
 from tidemill.schema import Record
 
+if TYPE_CHECKING:
+    from tidemill.protocol.loop import Loop
+
 # A value's lineage is its root's key, then its index in each step above that gave several.
 Lineage = tuple[Any, ...]
-Column = dict[Lineage, Any]
+
+
+class Column(NamedTuple):
+    """The values under one name. Columns that lost no record share one list of lineages."""
+
+    lineages: list[Lineage]
+    values: list[Any]
 
 
 class Reader(Protocol):
-    def ask(self, read: Read, root: bytes, wanted: Any) -> Any:
-        """Note what a root wants, and return a token for it."""
+    def ask(self, read: Read, roots: Iterable[bytes], wanted: Iterable[Any]) -> Iterator[Any]:
+        """Note what each root wants, and yield a token for it."""
 
     def fetch(self) -> None:
         """Read all that has been asked for."""
 
-    def answer(self, read: Read, token: Any) -> Any: ...
+    def answer(self, read: Read, tokens: Iterable[Any]) -> list[Any]: ...
 
 
 class Runner:
@@ -36,30 +47,28 @@ class Runner:
         """Called with all the values of each run."""
 
     def run(
-        self, roots: Mapping[bytes, Record], reader: Reader, put: Callable[[str, bytes, Any], None]
+        self,
+        roots: Mapping[bytes, Record],
+        reader: Reader,
+        puts: Mapping[str, Callable[[bytes, Any], None]],
     ) -> None:
-        """Pass the roots through every step, and call `put(table, root, record)` for each row."""
-        columns = {self.chain.root.name: {(key,): record for key, record in roots.items()}}
+        """Pass the roots through every step, and call `puts[table](root, record)` for each row."""
+        columns = {self.chain.root.name: Column([(key,) for key in roots], list(roots.values()))}
         for _, steps in groupby(self.chain.steps, key=lambda step: step.round):
             waiting = []
             for step in steps:
                 column = self._execute(step, [columns[name] for name in step.inputs])
                 columns |= self._split(step, column)
-                try:
-                    if step.read:
-                        waiting.append((step.read, column))
-                        for at, wanted in column.items():
-                            column[at] = reader.ask(step.read, at[0], wanted)
-                    elif step.table:
-                        for at, record in column.items():
-                            if record is not None:
-                                put(step.table, at[0], record)
-                except (TidemillError, TypeError, ValueError) as error:
-                    raise self._failure(step, at, error) from error
+                if step.read:
+                    keys = [at[0] for at in column.lineages]
+                    asking = reader.ask(step.read, keys, column.values)
+                    waiting.append((step.read, column, self._each(step, column.lineages, asking)))
+                elif step.table:
+                    keys = [at[0] for at in column.lineages]
+                    self._each(step, column.lineages, map(puts[step.table], keys, column.values))
             reader.fetch()
-            for read, column in waiting:
-                for at, token in column.items():
-                    column[at] = reader.answer(read, token)
+            for read, column, tokens in waiting:
+                column.values[:] = reader.answer(read, tokens)
         if self.watch:
             self.watch(columns)
 
@@ -70,26 +79,33 @@ class Runner:
     def _execute(self, step: Step, inputs: list[Column]) -> Column:
         lineages, values = _line_up(inputs, step.depths)
         if not lineages:
-            return {}
+            return Column([], [])
         execute = self._executor(step).execute
+        if hasattr(execute, "takes_batches"):
+            if step.pace:
+                execute = partial(self._loop.call, step.pace, execute)
+            results = self._execute_batch(step, execute, lineages, values)
+        elif step.pace:
+            results = self._each(step, lineages, self._loop.map(step.pace, execute, values))
+        elif step.many:
+            lists = self._each(step, lineages, map(list, map(execute, *values)))
+            pairs = zip(lineages, lists, strict=True)
+            lineages = [(*at, n) for at, many in pairs for n in range(len(many))]
+            results = [value for many in lists for value in many]
+        else:
+            results = self._each(step, lineages, map(execute, *values))
+        return _undropped(lineages, results)
+
+    def _each(self, step: Step, lineages: list[Lineage], lazy: Iterable[Any]) -> list[Any]:
+        """Take a result for each lineage. How many there are so far tells which one failed."""
         results: list[Any] = []
         try:
-            if hasattr(execute, "takes_batches"):
-                results = self._execute_batch(step, execute, lineages, values)
-            elif step.many:
-                results.extend(map(list, map(execute, *values)))
-            else:
-                results.extend(map(execute, *values))
+            results.extend(lazy)
             if len(results) < len(lineages):
                 raise RuntimeError("StopIteration was raised")  # which ends a map quietly
-        except StepError:
-            raise
         except Exception as error:
             raise self._failure(step, lineages[len(results)], error) from error
-        pairs = zip(lineages, results, strict=True)
-        if step.many:
-            return {(*at, n): v for at, many in pairs for n, v in enumerate(many) if v is not DROP}
-        return {at: value for at, value in pairs if value is not DROP}
+        return results
 
     def _execute_batch(
         self, step: Step, execute: Callable[..., Any], lineages: list[Lineage], values: list[Any]
@@ -113,29 +129,46 @@ class Runner:
     def _split(self, step: Step, column: Column) -> dict[str, Column]:
         if len(step.outputs) == 1:
             return {step.outputs[0]: column}
-        for at, result in column.items():
+        for at, result in zip(*column, strict=True):
             if not isinstance(result, tuple) or len(result) != len(step.outputs):
                 problem = f"expected a tuple of ({', '.join(step.outputs)})"
                 raise self._failure(step, at, TidemillError(problem))
         return {
-            name: {at: result[n] for at, result in column.items() if result[n] is not DROP}
+            name: _undropped(column.lineages, [result[n] for result in column.values])
             for n, name in enumerate(step.outputs)
         }
 
+    @cached_property
+    def _loop(self) -> "Loop":
+        from tidemill.protocol.loop import Loop  # asyncio is slow to import
+
+        loop = Loop()
+        self._cleanups.callback(loop.close)
+        return loop
+
     def _executor(self, step: Step) -> Executor:
         if step.name not in self._executors:
-            try:
+            with self._blaming(step):
                 executor = step.create()
-                executor.init(dict(step.params))
-            except Exception as error:
-                raise self._failure(step, None, error) from error
+                if step.pace:
+                    self._loop.settle(None)  # opened first, so that it closes last
+                self._settle(executor.init(dict(step.params)))  # type: ignore[func-returns-value]
             self._executors[step.name] = executor
             self._cleanups.callback(self._clean_up, step, executor)
         return self._executors[step.name]
 
     def _clean_up(self, step: Step, executor: Executor) -> None:
+        with self._blaming(step):
+            self._settle(executor.cleanup())  # type: ignore[func-returns-value]
+
+    def _settle(self, result: Any) -> None:
+        if inspect.isawaitable(result):
+            self._loop.settle(result)
+
+    @contextmanager
+    def _blaming(self, step: Step) -> Iterator[None]:
         try:
-            executor.cleanup()
+            yield
         except Exception as error:
             raise self._failure(step, None, error) from error
 
@@ -151,15 +184,21 @@ class Runner:
         )
 
 
+def _undropped(lineages: list[Lineage], values: list[Any]) -> Column:
+    if all(kept := [value is not DROP for value in values]):
+        return Column(lineages, values)
+    return Column(list(compress(lineages, kept)), list(compress(values, kept)))
+
+
 def _line_up(inputs: list[Column], depths: Sequence[int]) -> tuple[list[Lineage], list[list[Any]]]:
     """Pair the inputs' values by lineage. One from above an explode goes with each below it."""
-    deepest = inputs[depths.index(max(depths))]
-    lineages = list(deepest)
-    for column, depth in zip(inputs, depths, strict=True):
-        if column is not deepest and not deepest.keys() <= column.keys():
-            lineages = [at for at in lineages if at[: depth + 1] in column]
-    pairs = zip(inputs, depths, strict=True)
-    return lineages, [[column[at[: depth + 1]] for at in lineages] for column, depth in pairs]
+    lineages = inputs[depths.index(max(depths))].lineages
+    if all(column.lineages is lineages for column in inputs):
+        return lineages, [column.values for column in inputs]
+    found = [(dict(zip(*c, strict=True)), d + 1) for c, d in zip(inputs, depths, strict=True)]
+    for values, size in found:
+        lineages = [at for at in lineages if at[:size] in values]
+    return lineages, [[values[at[:size]] for at in lineages] for values, size in found]
 
 
 def _own_lines(error: Exception, use: str) -> Iterator[str]:

@@ -167,5 +167,6 @@ def _fingerprint(job: Job) -> Fingerprint:
     holds += [f"the children of {source} by {listed(fields)}" for source, fields in job.indexes]
     for name, table in job.tables.items():
         classes = listed(kind.__name__ for kind in table.key.classes)
-        keys[f"the key of table {name}"] = f"{classes} per {table.root.name}"
+        salt = f" with salt {table.salt}" if table.salt else ""
+        keys[f"the key of table {name}"] = f"{classes} per {table.root.name}{salt}"
     return Fingerprint(job.logic, job.epoch, holds, keys)

@@ -1,139 +1,165 @@
-"""Apply changes and build roots. Any number of writers may do so at once, late or twice."""
+"""Apply changes. Any number of writers may do so at once, late or twice."""
 
-import time
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack
-from functools import partial
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-from tidemill.errors import InputError, StepError, TidemillError
+from tidemill.errors import InputError
 from tidemill.job.conf import Tuning
 from tidemill.job.model import Chain, Job
-from tidemill.protocol.change import EVERY_KEY, PARTIAL, Change
+from tidemill.protocol.builder import Builder
+from tidemill.protocol.cache import Cache, renew_tokens
+from tidemill.protocol.change import EVERY_KEY, PARTIAL, Change, collapse
+from tidemill.protocol.fanouts import FanOuts
 from tidemill.protocol.flights import Flight
-from tidemill.protocol.letters import DeadLetters, PatchLetter, RootLetter
-from tidemill.protocol.mirror import PREFIX_BYTES, Mirror, accepted, newest
-from tidemill.protocol.output import Output
-from tidemill.protocol.reads import PageReader, link_prefix
-from tidemill.protocol.runner import Runner
-from tidemill.protocol.state import State, View
+from tidemill.protocol.letters import PatchLetter
+from tidemill.protocol.mirror import Garbage, accepted, newest
+from tidemill.protocol.reads import link_prefix
+from tidemill.protocol.state import View
 from tidemill.stores import Cells, Store
 
+T = TypeVar("T")
 ROOTS_AT_ONCE = 200_000
-LEASE_ATTEMPTS = 3
+PAGES_PER_PIECE = 4
+
+Causes = dict[tuple[str, tuple[str, ...] | None], dict[bytes, str]]
+"""By source, and the fields that name a parent: the keys that changed, each with a place."""
 
 
-class Writer:
-    """Belongs to one thread."""
+class Absorbed(NamedTuple):
+    causes: Causes
+    garbage: Garbage
+    doubtful: dict[bytes, Change]
+    """The patches that found no row to patch."""
 
-    def __init__(self, job: Job, store: Store, tuning: Tuning) -> None:
-        self.state = State(job, store)
-        self.mirror = Mirror(self.state)
-        self.letters = DeadLetters(self.state, tuning.error_budget)
-        self.runners = {root: Runner(chain) for root, chain in job.chains.items()}
-        self.counts: Counter[str] = Counter()
-        self._job = job
-        self._store = store
-        self._tuning = tuning
+
+class Helpers(Protocol):
+    def spread(
+        self, writer: "Writer", method: str, calls: Sequence[tuple[Any, ...]], aside: bool = False
+    ) -> list[Any]:
+        """Make each call to this writer or to one elsewhere. `aside` prefers elsewhere."""
+
+
+class Writer(Builder):
+    def __init__(
+        self,
+        job: Job,
+        store: Store,
+        tuning: Tuning,
+        cache: Cache | None = None,
+        helpers: Helpers | None = None,
+    ) -> None:
+        super().__init__(job, store, tuning, cache or Cache(tuning.cache_mb))
+        self.fanouts = FanOuts(self.state, self._build_aside)
+        self._helpers = helpers
         self._flight = Flight(self.state)
-        self._view: View | None = None
+        reads = (read for chain in job.chains.values() for read in chain.reads)
+        self._looked_up = {read.source for read in reads if not (read.children or read.own)}
 
     def apply(
         self, changes: Iterable[Change], await_earlier: Callable[[], None] = lambda: None
     ) -> None:
-        """Return once every row that these changes affect is written.
+        """Return once every row that these changes affect is written, or left to a fan-out.
 
         `await_earlier` returns when other threads have written the changes that came before.
         """
-        generation, floors = self._view = self._view or self.state.view()
-        changes = list(changes)
-        fresh = [c for c in changes if c.version >= floors[c.source][2:]]
+        view = self._view = self._view or self.state.view()
+        changes, lowest = list(changes), {name: floor[2:] for name, floor in view.floors.items()}
+        fresh = [c for c in changes if c.version >= lowest[c.source]]
         with self._flight.under_way():
-            doubtful = self._apply([c for c in fresh if c.key != EVERY_KEY], generation, floors)
+            doubtful = self._apply(collapse(c for c in fresh if c.key != EVERY_KEY), view)
             for change in fresh:
                 if change.key == EVERY_KEY:
-                    self._truncate(change, generation)
+                    self._truncate(change, view.generation)
         if doubtful:
             await_earlier()
-            self._reject_patches(doubtful, generation)
+            self._reject_patches(doubtful, view.generation)
         self.counts.update(changes=len(changes), stale=len(changes) - len(fresh))
 
-    def build_roots(self, chain: Chain, roots: Mapping[bytes, Change | None]) -> None:
-        """Build these roots. Each may come with the change that reached it, for messages."""
-        keys = sorted(self.mirror.prefixes[chain.root.name] + root for root in roots)
-        for at in range(0, len(keys), self._tuning.page_rows):
-            page = keys[at : at + self._tuning.page_rows]
-            self._build(chain, partial(self.read_roots, page), roots)
+    def finish(self) -> None:
+        """Do all that changes have left for later."""
+        self.fanouts.finish(self._tuning.page_rows)
 
-    def build_range(self, chain: Chain, start: bytes, stop: bytes) -> Iterator[None]:
-        """Build the roots in a range of mirror keys, yielding after each page."""
-        scan = partial(self._store.scan, self.state.table, limit=self._tuning.page_rows)
-        while rows := self._build(chain, partial(scan, start, stop), {}):
-            start = max(rows) + b"\0"
-            yield
-
-    def read_roots(self, keys: list[bytes]) -> dict[bytes, Cells]:
-        """A root that the mirror lacks is there too, with no cells, and so loses any rows."""
-        return {key: {} for key in keys} | self._store.get(self.state.table, keys)
-
-    def compute(
-        self,
-        chain: Chain,
-        rows: Mapping[bytes, Cells],
-        floors: Mapping[str, bytes],
-        on_failure: Callable[[StepError], None],
-    ) -> list[Output]:
-        """Work out the output of these mirror rows, leaving out those that a step fails on."""
-        root = chain.root
-        values = {
-            row[PREFIX_BYTES:]: newest(cells, floors[root.name]) for row, cells in rows.items()
-        }
-        tables = [table for table in self._job.tables.values() if table.root is root]
-        outputs = {table.name: Output(self.state, table, values) for table in tables}
-        try:
-            self.runners[root.name].run(
-                {key: root.unpack(value) for key, value in values.items() if value},
-                PageReader(self.state, self.mirror, chain, floors),
-                lambda table, key, record: outputs[table].add(key, record),
-            )
-        except StepError as error:
-            if not error.key:
-                raise
-            on_failure(error)
-            # In halves, so that many failures do not each cost a whole page.
-            rest = [item for item in rows.items() if item[0][PREFIX_BYTES:] != error.key]
-            halves = filter(None, (dict(rest[::2]), dict(rest[1::2])))
-            return [
-                each for half in halves for each in self.compute(chain, half, floors, on_failure)
-            ]
-        return list(outputs.values())
-
-    def close(self) -> None:
-        with ExitStack() as stack:
-            stack.callback(self._flight.close)
-            for runner in self.runners.values():
-                stack.callback(runner.close)
-
-    def _apply(
-        self, changes: list[Change], generation: bytes, floors: Mapping[str, bytes]
-    ) -> dict[bytes, Change]:
-        """Return the patches that found no row to patch."""
-        latest = self.mirror.write(changes, generation)
+    def absorb(self, changes: list[Change], view: View) -> Absorbed:
+        """Write changes to the mirrors and the child indexes."""
+        latest = self.mirror.write(changes, view.generation)
+        looked_up = {row: c.source for row, c in latest.items() if c.source in self._looked_up}
+        token = renew_tokens(self.state, looked_up)
         # Reading back shows the versions that others wrote, and so the parents that a child left.
         rows = self._store.get(self.state.table, latest)
-        garbage, parents = self.mirror.index(((*latest[r][:2], rows[r]) for r in rows), floors)
-        causes: dict[Any, Change] = {(c.source, None, c.key): c for c in latest.values()}
+        if self._cache:
+            floors = view.floors
+            self._cache.keep({r: (floors[s], token, rows.get(r)) for r, s in looked_up.items()})
+        garbage, parents = self.mirror.index(
+            ((latest[row].source, latest[row].key, cells) for row, cells in rows.items()),
+            view.floors,
+        )
+        causes: Causes = defaultdict(dict)
+        for change in latest.values():
+            causes[change.source, None][change.key] = change.place
         for (source, fields, parent), key in parents.items():
-            causes[source, fields, parent] = causes[source, None, key]
-        for chain in self._job.chains.values():
-            affected = self._affected(chain, causes)
-            while roots := dict(islice(affected, ROOTS_AT_ONCE)):
-                self.build_roots(chain, roots)
-        # Prune last: until now, a retry needed the old versions to find those parents.
+            causes[source, fields][parent] = causes[source, None][key]
+        return Absorbed(causes, garbage, _lacking(latest, rows, view.floors))
+
+    def prune(self, garbage: Garbage) -> None:
         self._store.delete(self.state.table, garbage)
-        return _lacking(latest, rows, floors)
+
+    def close(self) -> None:
+        try:
+            super().close()
+        finally:
+            self._flight.close()
+
+    def _apply(self, changes: list[Change], view: View) -> dict[bytes, Change]:
+        pieces = _pieces(changes, PAGES_PER_PIECE * self._tuning.page_rows)
+        absorbed: list[Absorbed] = self._spread("absorb", [(piece, view) for piece in pieces])
+        causes: Causes = defaultdict(dict)
+        for each in absorbed:
+            for kind, keys in each.causes.items():
+                causes[kind] |= keys
+        # A large batch is behind anyway, and builds a root once for all that reach it.
+        limit = max(self._tuning.fanout_rows, 2 * len(changes))
+        for source, chain in self._job.chains.items():
+            affected = self._affected(chain, causes, limit)
+            while roots := dict(islice(affected, ROOTS_AT_ONCE)):
+                pages = _pieces(sorted(roots), self._tuning.page_rows)
+                self._spread("build_roots", [(source, {k: roots[k] for k in p}) for p in pages])
+        # Prune last: until now, a retry needed the old versions to find those parents.
+        self._spread("prune", [(each.garbage,) for each in absorbed])
+        return {row: change for each in absorbed for row, change in each.doubtful.items()}
+
+    def _affected(self, chain: Chain, causes: Causes, limit: int) -> Iterator[tuple[bytes, str]]:
+        """Yield each root that the changes reach, with the place of one that does."""
+        linked: dict[bytes, str] = {}
+        direct = [causes[chain.root.name, None]]
+        for read in chain.reads:
+            keys = causes[read.source, read.fields if read.children else None]
+            if read.own:
+                direct.append(keys)
+            else:
+                start = link_prefix(chain, read)
+                linked |= {start + key: place for key, place in keys.items()}
+        for link, roots in (
+            self._store.members(self.state.sets, linked, limit + 1) if linked else ()
+        ):
+            if len(roots) > limit:
+                self.fanouts.add(link, chain.root.name, linked[link])
+            else:
+                yield from dict.fromkeys(roots, linked[link]).items()
+        for keys in reversed(direct):
+            yield from keys.items()
+
+    def _spread(self, method: str, calls: Sequence[tuple[Any, ...]]) -> list[Any]:
+        if self._helpers and len(calls) > 1:
+            return self._helpers.spread(self, method, calls)
+        return [getattr(self, method)(*call) for call in calls]
+
+    def _build_aside(self, source: str, roots: Mapping[bytes, str]) -> None:
+        if self._helpers:
+            self._helpers.spread(self, "build_roots", [(source, roots)], aside=True)
+        else:
+            self.build_roots(source, roots)
 
     def _reject_patches(self, patches: dict[bytes, Change], generation: bytes) -> None:
         rows = self._store.get(self.state.table, patches)
@@ -162,63 +188,9 @@ class Writer:
                 for _ in self.build_range(chain, start, start + b"\xff"):
                     pass
 
-    def _affected(
-        self, chain: Chain, causes: Mapping[Any, Change]
-    ) -> Iterator[tuple[bytes, Change]]:
-        """Yield each root that the changes reach, with a change that does."""
-        linked = {}
-        direct = []
-        for read in chain.reads:
-            links = link_prefix(chain, read)
-            wanted = read.source, read.fields if read.children else None
-            for cause, change in causes.items():
-                if cause[:2] == wanted:
-                    if read.own:
-                        direct.append((cause[2], change))
-                    else:
-                        linked[links + cause[2]] = change
-        if linked:
-            for link, root in self._store.members(self.state.sets, linked):
-                yield root, linked[link]
-        yield from direct
-        yield from (
-            (c[2], change) for c, change in causes.items() if c[:2] == (chain.root.name, None)
-        )
 
-    def _build(
-        self,
-        chain: Chain,
-        read: Callable[[], dict[bytes, Cells]],
-        causes: Mapping[bytes, Change | None],
-    ) -> dict[bytes, Cells]:
-        """Build the page of roots that `read` gives, and return it."""
-
-        def reject(error: StepError) -> None:
-            place = cause.place if (cause := causes.get(error.key)) else ""
-            letter = RootLetter(place, error.step, str(error), error.source, error.key)
-            if place:
-                error.args = (f"{place}: {error}",)
-            self.letters.add(letter, error)
-            self.counts["rejected"] += 1
-
-        for _ in range(LEASE_ATTEMPTS):
-            # Ticket first: whoever misses a change holds an older ticket than the build it causes.
-            expiry = time.time() + self._tuning.lease_s
-            ticket = self._store.ticket(self.state.table)
-            rows = read()
-            self._view = self.state.view()
-            outputs = self.compute(chain, rows, self._view.floors, reject)
-            # HBase forgets a delete in the end, and a very old ticket could bring the row back.
-            if time.time() < expiry:
-                for output in outputs:
-                    self.counts += output.write(ticket)
-                if self.letters.budget:
-                    self.letters.remove_roots(
-                        chain.root.name, {k for o in outputs for k in o.owned}
-                    )
-                self.counts["built"] += len(rows)
-                return rows
-        raise TidemillError("a page keeps outlasting its ticket: lower page_rows or raise lease_s")
+def _pieces(items: list[T], size: int) -> list[list[T]]:
+    return [items[at : at + size] for at in range(0, len(items), size)]
 
 
 def _lacking(

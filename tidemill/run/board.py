@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import msgspec
 
@@ -36,10 +36,10 @@ class Board:
         self._next_beat = 0.0
         self._last: tuple[str, Report] | None = None
 
-    def beat(self, name: str, counts: Counter[str]) -> None:
+    def beat(self, name: str, counts: Callable[[], Counter[str]]) -> None:
         """Show a task's progress, now and then. Raises Stopped when the driver says so."""
         if time.monotonic() >= self._next_beat:
-            self.report(name, counts)
+            self.report(name, counts())
             if self._store.get(self._table, [self._stop]):
                 raise Stopped("stopped")
             self._next_beat = time.monotonic() + BEAT_S

@@ -37,7 +37,7 @@ class Container(ABC):
         """Call `Session(work).perform(task)` at least once for each task, in any order."""
 
     def stream(self, work: Work, input: Input) -> None:
-        """Apply and commit the batches of `Session(work).read(input)` until they end."""
+        """Run `Session(work).follow(input)` to its end."""
         raise TidemillError("this container runs only dumps: stream with --on local or --on beam")
 
     def cancel(self) -> None:  # noqa: B027

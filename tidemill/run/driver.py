@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import os
 import threading
 import time
 import uuid
@@ -26,6 +27,7 @@ from tidemill.run.work import Work
 from tidemill.stream.feed import Input, feed_class
 
 WATCH_S = 0.25
+TASKS_PER_CORE = 4
 GRACE_S = 15
 """How long the other readers get once one has ended. A killed one never reports."""
 
@@ -56,7 +58,13 @@ class Driver:
         files = snapshot.entries()
         name = msgspec.json.encode([self.state.store.location, self.state.job.name, files])
         copies = self.container.share(files, hashlib.sha256(name).hexdigest()[:16])
-        return list(snapshot.parts(self.tuning.task_bytes, copies))
+        size = self.task_size(self.tuning.task_bytes, sum(file.size for file in files), 1 << 20)
+        return list(snapshot.parts(size, copies))
+
+    def task_size(self, most: int, total: int, least: int) -> int:
+        """Cut a small pass finely enough to keep every core busy to its end."""
+        cores = self.tuning.processes or os.cpu_count() or 1
+        return min(most, max(least, total // (TASKS_PER_CORE * cores)))
 
     def stream(
         self, location: str, format: str = "debezium", until_idle: bool = False

@@ -11,7 +11,7 @@ class Store(ABC):
 
     Every call is safe to repeat and to make from several threads and processes. A call returns
     once others can see its effect; a row is atomic, a batch is not. A table appears when it is
-    first written, and is written in one way only: by `put` and `delete`, by `replace`, or by `add`.
+    first written. It holds sets or rows. A row is set by `put` and `delete`, or by `replace`.
     """
 
     location: str
@@ -52,8 +52,10 @@ class Store(ABC):
         """Add members, none of them empty, to sets of any size."""
 
     @abstractmethod
-    def members(self, table: str, keys: Collection[bytes]) -> Iterator[tuple[bytes, bytes]]:
-        """Yield (key, member) for each member of these sets, in bounded memory."""
+    def members(
+        self, table: str, keys: Collection[bytes], limit: int, after: bytes = b""
+    ) -> Iterator[tuple[bytes, list[bytes]]]:
+        """Yield each set's key with its first `limit` members above `after`, if it has any."""
 
     def probe(self) -> None:  # noqa: B027
         """Raise StoreError at once if the store is out of reach, where other calls would wait."""

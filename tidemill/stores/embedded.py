@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,11 +15,11 @@ from tidemill.errors import StoreError
 from tidemill.stores.base import Cells, Store
 
 T = TypeVar("T")
-MEMBERS_PER_READ = 10_000
 
 # A row is stored as (ticket, cells). One that `replace` removed stays, to turn older tickets away.
 _pack = msgspec.msgpack.Encoder().encode
 _unpack = msgspec.msgpack.Decoder(tuple[int, Cells]).decode
+_head = msgspec.msgpack.Decoder(tuple[int, msgspec.Raw]).decode
 
 
 class _Database:
@@ -59,13 +60,17 @@ class _Database:
 
     def _open(self) -> Any:
         self.folder.mkdir(parents=True, exist_ok=True)
-        self._env = lmdb.open(str(self.folder), map_size=64 << 20, max_dbs=512, max_readers=1024)
+        # Without metasync a power cut may undo the last commit, but leaves the store whole.
+        self._env = lmdb.open(
+            str(self.folder), map_size=64 << 20, max_dbs=512, max_readers=1024, metasync=False
+        )
         self._env.reader_check()  # a killed reader would pin old pages for ever
         return self._env
 
     def close(self) -> None:
         with self._lock:
             if self._env:
+                self._env.sync(True)
                 self._env.close()
             self._env, self._tables = None, {}
 
@@ -99,10 +104,13 @@ class EmbeddedStore(Store):
         return self._read(table, read) or {}
 
     def put(self, table: str, rows: Mapping[bytes, Cells]) -> None:
+        # There is one writer at a time, so all that can be done is done before the transaction.
+        packed = {key: _pack((0, rows[key])) for key in sorted(rows)}
+
         def write(cursor: Any) -> None:
-            keys = sorted(rows)
-            merged = {key: _unpack(old)[1] | rows[key] for key, old in cursor.getmulti(keys)}
-            cursor.putmulti([(key, _pack((0, merged.get(key) or rows[key]))) for key in keys])
+            old = cursor.getmulti(packed)
+            merged = {key: _pack((0, _unpack(value)[1] | rows[key])) for key, value in old}
+            cursor.putmulti((packed | merged).items())
 
         self._write(table, write, rows)
 
@@ -121,10 +129,11 @@ class EmbeddedStore(Store):
         self._write(table, write, rows)
 
     def replace(self, table: str, rows: Mapping[bytes, Cells], ticket: int) -> None:
+        packed = {key: _pack((ticket, rows[key])) for key in sorted(rows)}
+
         def write(cursor: Any) -> None:
-            keys = sorted(rows)
-            newer = {key for key, old in cursor.getmulti(keys) if _unpack(old)[0] > ticket}
-            cursor.putmulti([(key, _pack((ticket, rows[key]))) for key in keys if key not in newer])
+            newer = {key for key, old in cursor.getmulti(packed) if _head(old)[0] > ticket}
+            cursor.putmulti([item for item in packed.items() if item[0] not in newer])
 
         self._write(table, write, rows)
 
@@ -144,22 +153,16 @@ class EmbeddedStore(Store):
         # Without dupdata a known member is left alone, so its page is not written again.
         self._write(table, lambda cursor: cursor.putmulti(pairs, dupdata=False), pairs, sets=True)
 
-    def members(self, table: str, keys: Collection[bytes]) -> Iterator[tuple[bytes, bytes]]:
+    def members(
+        self, table: str, keys: Collection[bytes], limit: int, after: bytes = b""
+    ) -> Iterator[tuple[bytes, list[bytes]]]:
+        def read(key: bytes, cursor: Any) -> list[bytes]:
+            found = cursor.set_range_dup(key, after + b"\0") if after else cursor.set_key(key)
+            return list(islice(cursor.iternext_dup(), limit)) if found else []
+
         for key in keys:
-            after = b""
-            while page := self._members_after(table, key, after):
-                yield from ((key, member) for member in page)
-                if len(page) < MEMBERS_PER_READ - 1:
-                    break
-                after = page[-1]
-
-    def _members_after(self, table: str, key: bytes, after: bytes) -> list[bytes] | None:
-        def read(cursor: Any) -> list[bytes]:
-            found = cursor.set_range_dup(key, after) if after else cursor.set_key(key)
-            page = islice(cursor.iternext_dup(), MEMBERS_PER_READ) if found else ()
-            return [member for member in page if member != after]
-
-        return self._read(table, read, sets=True)
+            if members := self._read(table, partial(read, key), sets=True):
+                yield key, members
 
     def close(self) -> None:
         with _databases_lock:

@@ -77,14 +77,18 @@ class HBaseStore(Store):
                 cells[b""] = b""
         self.put(table, rows)
 
-    def members(self, table: str, keys: Collection[bytes]) -> Iterator[tuple[bytes, bytes]]:
+    def members(
+        self, table: str, keys: Collection[bytes], limit: int, after: bytes = b""
+    ) -> Iterator[tuple[bytes, list[bytes]]]:
         marked = self._get(table, list(keys), [COLUMN])
         small = [key for key in keys if key not in marked]
         for at in range(0, len(small), 500):
             for key, cells in self.get(table, small[at : at + 500]).items():
-                yield from ((key, member) for member in cells if member)
+                if members := sorted(member for member in cells if member > after)[:limit]:
+                    yield key, members
         for key in marked:
-            yield from ((key, member) for member in self._wide_row(table, key))
+            if members := self._wide_row(table, key, limit, after):
+                yield key, members
 
     def probe(self) -> None:
         self._gateway.call(lambda connection: connection.tables(), retry=False)
@@ -92,15 +96,16 @@ class HBaseStore(Store):
     def close(self) -> None:
         self._gateway.close()
 
-    def _wide_row(self, table: str, key: bytes) -> Iterator[bytes]:
-        after = b"\0"
-        while True:
-            rest = b"ColumnRangeFilter('%s', true, '', false)" % after.replace(b"'", b"''")
-            scan = TScan(key, key + b"\0", caching=1, filterString=rest, batchSize=MEMBERS_PER_CALL)
+    def _wide_row(self, table: str, key: bytes, limit: int, after: bytes) -> list[bytes]:
+        members: list[bytes] = []
+        while size := min(MEMBERS_PER_CALL, limit - len(members)):
+            rest = b"ColumnRangeFilter('%s\0', true, '', false)" % after.replace(b"'", b"''")
+            scan = TScan(key, key + b"\0", caching=1, filterString=rest, batchSize=size)
             if not (cells := self._scan(table, scan, 1).get(key)):
-                return
-            yield from cells
-            after = max(cells) + b"\0"
+                break
+            members += sorted(cells)
+            after = members[-1]
+        return members
 
     def _get(self, table: str, keys: list[bytes], columns: Any) -> dict[bytes, Cells]:
         def get(chunk: list[bytes], client: Any, name: bytes) -> Any:

@@ -54,6 +54,9 @@ class MemoryStore(Store):
     def add(self, table: str, sets: Mapping[bytes, Collection[bytes]]) -> None:
         MemoryStore.put(self, table, {key: dict.fromkeys(new, b"") for key, new in sets.items()})
 
-    def members(self, table: str, keys: Collection[bytes]) -> Iterator[tuple[bytes, bytes]]:
+    def members(
+        self, table: str, keys: Collection[bytes], limit: int, after: bytes = b""
+    ) -> Iterator[tuple[bytes, list[bytes]]]:
         for key, cells in MemoryStore.get(self, table, keys).items():
-            yield from ((key, member) for member in sorted(cells))
+            if members := sorted(member for member in cells if member > after)[:limit]:
+                yield key, members

@@ -38,6 +38,7 @@ def replay(state: State, fixed: Mapping[str, bytes]) -> tuple[Counter[str], list
         for letter in letters:
             try:
                 _replay(writer, letter, fixed.get(letter.id))
+                writer.finish()
             except (InputError, StepError) as error:
                 errors.append(f"{letter.id}: {error}")
             else:
@@ -63,4 +64,4 @@ def _replay(writer: Writer, letter: Letter, fixed: bytes | None) -> None:
             if letter.generation == writer.state.view().generation:
                 writer.apply([letter.change])
         case RootLetter() if letter.source in job.chains:
-            writer.build_roots(job.chains[letter.source], {letter.key: None})
+            writer.build_roots(letter.source, {letter.key: ""})

@@ -1,27 +1,30 @@
 """Threads that apply changes from a bounded buffer."""
 
+import queue
 import threading
-from collections import Counter, deque
+import time
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from concurrent.futures import Future, wait
+from contextlib import suppress
 from functools import partial
 from typing import Any, Self
 
-from tidemill.errors import TidemillError
 from tidemill.job.conf import Tuning
 from tidemill.job.model import Job
 from tidemill.protocol import change
+from tidemill.protocol.cache import Cache
 from tidemill.protocol.change import Change
 from tidemill.protocol.state import State
 from tidemill.protocol.writer import Writer
+from tidemill.run.crew import Crew
 from tidemill.stores import Store
+from tidemill.stream.buffer import Buffer
+from tidemill.stream.dispatch import HOT, Dispatcher
 
-
-@dataclass
-class _Parcel:
-    changes: Sequence[Change]
-    then: Callable[[], object] | None
-    written: bool = False
+HOT_PAUSE_S = 0.1
+"""Between a hot key's batches, so that its repeats gather and collapse."""
+CHORES_S = 1
 
 
 class Worker:
@@ -29,24 +32,25 @@ class Worker:
 
     Use it in a `with` block. Changes may come in any order, and more than once. An error in a
     thread stops the worker, and is raised by the next call. `tuning` takes the options of a
-    profile's `worker` section.
+    profile's `worker` section; `processes` is 1 unless it is given.
     """
 
     def __init__(self, job: Job, store: Store, **tuning: Any) -> None:
         self._job = job
         self._tuning = Tuning(**tuning)
+        self._dispatcher = Dispatcher(job, self._tuning)
         State(job, store).join()
-        self._waiting: deque[_Parcel] = deque()
-        self._unfinished: deque[_Parcel] = deque()
-        self._buffered = 0
-        self._closing = False
-        self._error: BaseException | None = None
-        self._changed = threading.Condition()
-        self._finishing = threading.Lock()
-        self._writers = [Writer(job, store, self._tuning) for _ in range(self._tuning.threads)]
+        self._buffer = Buffer(self._tuning)
+        self._calls: queue.SimpleQueue[Future[None] | bool] = queue.SimpleQueue()
+        """For the thread of chores: a future to finish them, True to look, or False to end."""
+        self._crew = Crew.of(job, store, self._tuning)
+        lanes = [*(n % self._dispatcher.lanes for n in range(self._tuning.threads)), HOT]
+        duties = [*(partial(self._apply, lane) for lane in lanes), self._do_chores]
+        cache = Cache(self._tuning.cache_mb)
+        self._writers = [Writer(job, store, self._tuning, cache, self._crew) for _ in duties]
         self._threads = [
-            threading.Thread(target=self._work, args=(writer,), daemon=True)
-            for writer in self._writers
+            threading.Thread(target=self._work, args=pair, daemon=True)
+            for pair in zip(duties, self._writers, strict=True)
         ]
         for thread in self._threads:
             thread.start()
@@ -60,40 +64,33 @@ class Worker:
         self.submit([change.delete(self._job.source(source), record, self._version(position))])
 
     def submit(self, changes: Sequence[Change], then: Callable[[], object] | None = None) -> None:
-        """Buffer changes, waiting for room. `then` runs once they and all earlier are written."""
-        size = min(self._tuning.batch_records, self._tuning.buffer_records)
-        parcels = [_Parcel(changes[at : at + size], None) for at in range(0, len(changes), size)]
-        if then:
-            parcels = parcels or [_Parcel((), None)]
-            parcels[-1].then = then
-        with self._changed:
-            self._wait_for(lambda: True)
-            for parcel in parcels:
-                room = self._tuning.buffer_records - len(parcel.changes)
-                self._wait_for(lambda room=room: self._buffered <= room)  # type: ignore[misc]
-                self._waiting.append(parcel)
-                self._unfinished.append(parcel)
-                self._buffered += len(parcel.changes)
-                self._changed.notify_all()
+        """Buffer changes, waiting for room. `then` runs once they and all earlier are stored."""
+        self._buffer.put(self._dispatcher.deal(changes), then)
 
     def flush(self) -> None:
         """Return once every change so far is in the tables."""
-        with self._changed:
-            self._wait_for(lambda: not self._unfinished)
+        self._buffer.flush()
+        self._finish_chores()
 
     @property
     def counts(self) -> Counter[str]:
         return sum((Counter(dict(writer.counts)) for writer in self._writers), Counter())
 
-    def close(self) -> None:
-        """Write what is buffered, and clean the executors up."""
-        with self._changed:
-            self._closing = True
-            self._changed.notify_all()
-        for thread in self._threads:
+    def close(self, *, finish: bool = True) -> None:
+        """Write what is buffered, and clean up. Without `finish`, fan-outs wait in the store."""
+        self._buffer.close()
+        for thread in self._threads[:-1]:
             thread.join()
-        if self._error:
-            raise self._error
+        try:
+            if finish:
+                self._finish_chores()
+        finally:
+            self._calls.put(False)
+            self._threads[-1].join()
+            if self._crew:
+                self._crew.close()
+        if self._buffer.error:
+            raise self._buffer.error
 
     def __enter__(self) -> Self:
         return self
@@ -104,49 +101,42 @@ class Worker:
     def _version(self, position: str | int) -> bytes:
         return change.version(self._job.epoch, change.parse_position(position, self._job.versions))
 
-    def _wait_for(self, ready: Callable[[], bool]) -> None:
-        self._changed.wait_for(lambda: self._error or ready())
-        if self._error:
-            raise self._error
-        if self._closing:
-            raise TidemillError("the worker is closed")
-
-    def _work(self, writer: Writer) -> None:
-        for action in partial(self._drain, writer), writer.close:
+    def _work(self, duty: Callable[[Writer], None], writer: Writer) -> None:
+        for action in partial(duty, writer), writer.close:
             try:
                 action()
             except BaseException as error:
-                with self._changed:
-                    self._error = self._error or error
-                    self._changed.notify_all()
+                self._buffer.fail(error)
 
-    def _drain(self, writer: Writer) -> None:
-        while parcels := self._take():
-            changes = [each for parcel in parcels for each in parcel.changes]
-            writer.apply(changes, partial(self._await_turn, parcels[0]))
-            with self._finishing:
-                for parcel in parcels:
-                    parcel.written, parcel.changes = True, ()
-                while self._unfinished and self._unfinished[0].written:
-                    if then := self._unfinished[0].then:
-                        then()
-                    with self._changed:
-                        self._unfinished.popleft()
-                        self._changed.notify_all()
+    def _apply(self, lane: int, writer: Writer) -> None:
+        while parcels := self._buffer.take(lane):
+            changes, added = [c for parcel in parcels for c in parcel.changes], writer.fanouts.added
+            writer.apply(changes, partial(self._buffer.await_earlier, parcels))
+            self._buffer.finish(parcels)
+            if writer.fanouts.added > added:
+                self._calls.put(True)
+            if lane == HOT:
+                writer.counts["hot"] += len(changes)
+                time.sleep(HOT_PAUSE_S)
 
-    def _await_turn(self, parcel: _Parcel) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._error or self._unfinished[0] is parcel)
+    def _do_chores(self, writer: Writer) -> None:
+        pause: float = CHORES_S
+        while not self._buffer.error:
+            with suppress(queue.Empty):
+                if not (call := self._calls.get(timeout=pause)):
+                    return
+                if isinstance(call, Future):
+                    writer.finish()
+                    call.set_result(None)
+            started = time.monotonic()
+            # Resting as long as it worked leaves the store at least half to the other changes.
+            is_busy = writer.fanouts.advance()
+            pause = time.monotonic() - started if is_busy else CHORES_S
+            pause = max(pause, CHORES_S * self._buffer.is_behind)
 
-    def _take(self) -> list[_Parcel]:
-        """Take what is waiting, up to the batch limit: little when idle, and much when behind."""
-        with self._changed:
-            self._changed.wait_for(lambda: self._waiting or self._closing or self._error)
-            parcels: list[_Parcel] = []
-            room = self._tuning.batch_records
-            while self._waiting and len(self._waiting[0].changes) <= room and not self._error:
-                parcels.append(self._waiting.popleft())
-                room -= len(parcels[-1].changes)
-            self._buffered -= self._tuning.batch_records - room
-            self._changed.notify_all()
-            return parcels
+    def _finish_chores(self) -> None:
+        self._calls.put(done := Future[None]())
+        while self._threads[-1].is_alive() and not wait([done], 0.05).done:
+            pass
+        if self._buffer.error:
+            raise self._buffer.error

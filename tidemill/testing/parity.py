@@ -17,8 +17,9 @@ from tidemill.job import load_job
 from tidemill.job.code import forget_modules
 from tidemill.job.conf import Tuning
 from tidemill.job.model import Job
-from tidemill.protocol.change import Change, delete, upsert, version
+from tidemill.protocol.change import Change, collapse, delete, upsert, version
 from tidemill.protocol.rows import Rows
+from tidemill.protocol.runner import Column
 from tidemill.protocol.writer import Writer
 from tidemill.schema import Record
 from tidemill.stores import Cells
@@ -87,7 +88,7 @@ class _Run:
         self.values: dict[tuple[str, bytes], dict[str, str]] = {}
 
     def writer(self) -> Writer:
-        writer = Writer(self.job, self.store, Tuning())
+        writer = Writer(self.job, self.store, Tuning(fanout_rows=1))
         writer.state.join()
         for runner in writer.runners.values():
             runner.watch = self._remember
@@ -102,11 +103,11 @@ class _Run:
     def table(self, name: str) -> dict[bytes, Cells]:
         return {key: cells for page in self.store.pages(name) for key, cells in page.items()}
 
-    def _remember(self, columns: Mapping[str, Mapping[tuple[Any, ...], Any]]) -> None:
+    def _remember(self, columns: Mapping[str, Column]) -> None:
         root = next(iter(columns))
-        self.values |= {(root, at[0]): {} for at in columns[root]}
+        self.values |= {(root, at[0]): {} for at in columns[root].lineages}
         for name, column in columns.items():
-            for at, value in column.items():
+            for at, value in zip(*column, strict=True):
                 values = self.values[root, at[0]]
                 values[name] = values.get(name, "") + repr(value)
 
@@ -123,6 +124,8 @@ def _stream(path: Path, history: list[Delivery]) -> _Run:
                 writer.close()
                 writer = run.writer()
                 writer.apply(changes)
+        run.store.calls_left = None
+        writer.finish()
     finally:
         run.store.calls_left = None
         writer.close()
@@ -132,8 +135,7 @@ def _stream(path: Path, history: list[Delivery]) -> _Run:
 def _dump(path: Path, history: list[Delivery]) -> _Run:
     with time_machine.travel(datetime.now(UTC) + LATER):
         run = _Run(path)
-        last = {c[:2]: c for c in map(run.change, sorted(history, key=lambda each: each.position))}
-        snapshot = [change for change in last.values() if change.value]
+        snapshot = [change for change in collapse(map(run.change, history)) if change.value]
         with closing(run.writer()) as writer:
             generation = writer.state.view().generation
             writer.mirror.write(snapshot, generation)

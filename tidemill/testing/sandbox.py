@@ -1,5 +1,6 @@
 import inspect
 from collections.abc import Iterable, Mapping
+from contextlib import closing
 from itertools import count
 from pathlib import Path
 from typing import Any, Self
@@ -11,6 +12,7 @@ from tidemill.job.code import as_executor
 from tidemill.job.conf import Tuning
 from tidemill.job.model import Source
 from tidemill.protocol.change import Change, delete, upsert, version
+from tidemill.protocol.loop import Loop
 from tidemill.protocol.rows import Rows
 from tidemill.protocol.writer import Writer
 from tidemill.schema import Record
@@ -25,16 +27,17 @@ def run_executor(executor: Any, /, *inputs: Any, **params: Any) -> Any:
     kind = as_executor(
         plugins.load("executor", executor) if isinstance(executor, str) else executor
     )
-    instance = kind()
-    instance.init(dict(kind.Params(**params)) if kind.Params else params)
-    try:
-        if hasattr(instance.execute, "takes_batches"):
-            [result] = instance.execute(*([value] for value in inputs))
-            return result
-        result = instance.execute(*inputs)
-        return list(result) if inspect.isgenerator(result) else result
-    finally:
-        instance.cleanup()
+    instance: Any = kind()
+    with closing(Loop()) as loop:
+        loop.settle(instance.init(dict(kind.Params(**params)) if kind.Params else params))
+        try:
+            if hasattr(instance.execute, "takes_batches"):
+                [result] = loop.settle(instance.execute(*([value] for value in inputs)))
+                return result
+            result = loop.settle(instance.execute(*inputs))
+            return list(result) if inspect.isgenerator(result) else result
+        finally:
+            loop.settle(instance.cleanup())
 
 
 def read_row(source: Source, row: Mapping[str, Any]) -> Record:
@@ -53,17 +56,17 @@ class Sandbox:
         self._writer = Writer(self._job, self._store, Tuning())
         self._writer.state.join()
         self._offsets = count(1)
-        self._writer.apply(self._upsert(name, row) for name in rows for row in rows[name])
+        self._apply(self._upsert(name, row) for name in rows for row in rows[name])
 
     def upsert(self, source: str, *rows: Mapping[str, Any]) -> None:
         """Insert rows, or replace those with the same keys."""
-        self._writer.apply(self._upsert(source, row) for row in rows)
+        self._apply(self._upsert(source, row) for row in rows)
 
     def delete(self, source: str, *key: Any) -> None:
         """Delete the row whose key has these values."""
         schema = self._job.source(source)
         record = dict(zip(schema.key.fields, key, strict=True))
-        self._writer.apply([delete(schema, record, self._version())])
+        self._apply([delete(schema, record, self._version())])
 
     def get(self, table: str, *key: Any) -> Record | None:
         return Rows(self._job.table(table)).get(self._store, key)
@@ -83,6 +86,10 @@ class Sandbox:
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+    def _apply(self, changes: Iterable[Change]) -> None:
+        self._writer.apply(changes)
+        self._writer.finish()
 
     def _upsert(self, name: str, row: Mapping[str, Any]) -> Change:
         source = self._job.source(name)

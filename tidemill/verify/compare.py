@@ -11,9 +11,9 @@ import msgspec
 from tidemill.errors import StepError
 from tidemill.job.conf import Tuning
 from tidemill.job.model import Chain, Table
+from tidemill.protocol.builder import Builder
 from tidemill.protocol.rows import JSON_CELL, Rows
 from tidemill.protocol.state import State
-from tidemill.protocol.writer import Writer
 from tidemill.stores import Cells, open_store
 from tidemill.verify.views import Overlay, ReadOnly
 
@@ -51,7 +51,7 @@ class Comparer:
         view = ReadOnly(live.store)
         if check.snapshot:
             view = Overlay(self._stack.enter_context(open_store(check.snapshot)), live, check.stamp)
-        self.writer = self._stack.enter_context(closing(Writer(live.job, view, Tuning())))
+        self.writer = self._stack.enter_context(closing(Builder(live.job, view, Tuning())))
 
     def roots(self, chain: Chain, rows: Mapping[bytes, Cells]) -> Iterator[Difference]:
         """Find the rows of these mirror rows that are missing or different."""

@@ -15,12 +15,13 @@ from tidemill.dump import passes
 from tidemill.dump.load import Load
 from tidemill.errors import TidemillError
 from tidemill.formats.snapshot import Snapshot
+from tidemill.protocol.builder import Builder
 from tidemill.protocol.change import snapshot_version
+from tidemill.protocol.fanouts import ABANDONED_S, pending
 from tidemill.protocol.flights import under_way
 from tidemill.protocol.mirror import PREFIX_BYTES, ROWS_PER_CUT
 from tidemill.protocol.rows import Rows
 from tidemill.protocol.state import State
-from tidemill.protocol.writer import Writer
 from tidemill.run.board import Board, Stopped
 from tidemill.run.driver import Driver
 from tidemill.stores import open_store
@@ -107,9 +108,12 @@ class Verification:
             cuts = {
                 key.types[0].to_text(key.decode(start[PREFIX_BYTES:])[0]) for start, _ in ranges[1:]
             }
-            edges = [*sorted({b"", *cuts}), None]
             for table in job.tables.values():
                 if table.root.name == root:
+                    salts = Rows(table).salts
+                    starts = sorted(cuts)[:: len(salts) or 1]
+                    starts = [salt + start for salt in salts or [b""] for start in (b"", *starts)]
+                    edges = [*sorted({b"", *starts}), None]
                     yield from self._some(
                         CheckRows, check, table.name, [(a or b"", b) for a, b in pairwise(edges)]
                     )
@@ -150,6 +154,17 @@ class Verification:
                 log.warning("waiting up to %.0f s for a slow, or killed, stream's batch", left_s)
                 patience = math.inf
             waiting &= under_way(state)
+        self._await_fanouts()
+
+    def _await_fanouts(self) -> None:
+        """Wait for those that are owed now, as long as some worker is on them."""
+        state, now = self.driver.state, time.time_ns().to_bytes(8)
+        while owed := [p for row in pending(state).values() for n, p in row.items() if n < now]:
+            if max(each.touched for each in owed) < time.time() - 2 * ABANDONED_S:
+                log.warning("a stopped stream left fan-outs unfinished: run it again")
+                return
+            if self.driver.stop.wait(0.2):
+                raise Stopped("stopped")
 
     def _mend(self, comparer: Comparer, wrong: list[Difference]) -> list[Difference]:
         """Return the rows that stay wrong."""
@@ -159,14 +174,14 @@ class Verification:
         time.sleep(MAX_TICKET_LAG_MS / 1000 + 0.1)  # an edit by hand is stamped with the time
         ticket = state.store.ticket(state.table)  # ticket first, as ever
         current = comparer.again(wrong).values()
-        with closing(Writer(job, state.store, self.driver.tuning)) as writer:
+        with closing(Builder(job, state.store, self.driver.tuning)) as writer:
             for table in job.tables.values():
                 ours = [each for each in current if each.table == table.name]
                 state.store.replace(
                     table.name, {e.row: {} for e in ours if e.kind == "extra"}, ticket
                 )
                 roots = filter(None, (Rows(table).root(each.row) for each in ours))
-                writer.build_roots(job.chains[table.root.name], dict.fromkeys(roots))
+                writer.build_roots(table.root.name, dict.fromkeys(roots, ""))
         return failed + _persisting(comparer, wrong)
 
     def _clean_up(self, check: Check) -> None:

@@ -18,8 +18,10 @@ class ReadOnly(Store):
     def scan(self, table: str, start: bytes, stop: bytes | None, limit: int) -> dict[bytes, Cells]:
         return self._store.scan(table, start, stop, limit)
 
-    def members(self, table: str, keys: Collection[bytes]) -> Iterator[tuple[bytes, bytes]]:
-        return self._store.members(table, keys)
+    def members(
+        self, table: str, keys: Collection[bytes], limit: int, after: bytes = b""
+    ) -> Iterator[tuple[bytes, list[bytes]]]:
+        return self._store.members(table, keys, limit, after)
 
     def add(self, table: str, sets: Mapping[bytes, Collection[bytes]]) -> None:
         """Links matter only to rows that are written."""

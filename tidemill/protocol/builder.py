@@ -1,0 +1,122 @@
+"""Work out the rows of some roots, and write them under a ticket."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from functools import partial
+
+from tidemill.errors import StepError, TidemillError
+from tidemill.job.conf import Tuning
+from tidemill.job.model import Chain, Job
+from tidemill.protocol.cache import Cache
+from tidemill.protocol.letters import DeadLetters, RootLetter
+from tidemill.protocol.mirror import PREFIX_BYTES, Mirror, newest
+from tidemill.protocol.output import Output
+from tidemill.protocol.reads import PageReader
+from tidemill.protocol.runner import Runner
+from tidemill.protocol.state import State, View
+from tidemill.stores import Cells, Store
+
+LEASE_ATTEMPTS = 3
+
+
+class Builder:
+    """Belongs to one thread."""
+
+    def __init__(self, job: Job, store: Store, tuning: Tuning, cache: Cache | None = None) -> None:
+        self.state = State(job, store)
+        self.mirror = Mirror(self.state)
+        self.letters = DeadLetters(self.state, tuning.error_budget)
+        self.runners = {root: Runner(chain) for root, chain in job.chains.items()}
+        self.counts: Counter[str] = Counter()
+        self._job = job
+        self._store = store
+        self._tuning = tuning
+        self._cache = cache
+        self._view: View | None = None
+
+    def build_roots(self, source: str, roots: Mapping[bytes, str]) -> None:
+        """Build these roots. Each has the place of the change that reached it, for messages."""
+        keys = sorted(self.mirror.prefixes[source] + root for root in roots)
+        for at in range(0, len(keys), self._tuning.page_rows):
+            page = keys[at : at + self._tuning.page_rows]
+            self._build(self._job.chains[source], partial(self.read_roots, page), roots)
+
+    def build_range(self, chain: Chain, start: bytes, stop: bytes) -> Iterator[None]:
+        """Build the roots in a range of mirror keys, yielding after each page."""
+        scan = partial(self._store.scan, self.state.table, limit=self._tuning.page_rows)
+        while rows := self._build(chain, partial(scan, start, stop), {}):
+            start = max(rows) + b"\0"
+            yield
+
+    def read_roots(self, keys: list[bytes]) -> dict[bytes, Cells]:
+        """A root that the mirror lacks is there too, with no cells, and so loses any rows."""
+        return {key: {} for key in keys} | self._store.get(self.state.table, keys)
+
+    def compute(
+        self,
+        chain: Chain,
+        rows: Mapping[bytes, Cells],
+        floors: Mapping[str, bytes],
+        on_failure: Callable[[StepError], None],
+    ) -> list[Output]:
+        """Work out the output of these mirror rows, leaving out those that a step fails on."""
+        root, floor = chain.root, floors[chain.root.name]
+        values = {row[PREFIX_BYTES:]: newest(cells, floor) for row, cells in rows.items()}
+        tables = [table for table in self._job.tables.values() if table.root is root]
+        outputs = [Output(self.state, table, values) for table in tables]
+        try:
+            self.runners[root.name].run(
+                {key: root.unpack(value) for key, value in values.items() if value},
+                PageReader(self.state, self.mirror, chain, floors, self._cache, self.counts),
+                {output.table.name: output.add for output in outputs},
+            )
+        except StepError as error:
+            if not error.key:
+                raise
+            on_failure(error)
+            # In halves, so that many failures do not each cost a whole page.
+            rest = [item for item in rows.items() if item[0][PREFIX_BYTES:] != error.key]
+            halves = filter(None, (dict(rest[::2]), dict(rest[1::2])))
+            return [
+                each for half in halves for each in self.compute(chain, half, floors, on_failure)
+            ]
+        return outputs
+
+    def close(self) -> None:
+        with ExitStack() as stack:
+            for runner in self.runners.values():
+                stack.callback(runner.close)
+
+    def _build(
+        self, chain: Chain, read: Callable[[], dict[bytes, Cells]], places: Mapping[bytes, str]
+    ) -> dict[bytes, Cells]:
+        """Build the page of roots that `read` gives, and return it."""
+
+        def reject(error: StepError) -> None:
+            place = places.get(error.key, "")
+            letter = RootLetter(place, error.step, str(error), error.source, error.key)
+            if place:
+                error.args = (f"{place}: {error}",)
+            self.letters.add(letter, error)
+            self.counts["rejected"] += 1
+
+        for _ in range(LEASE_ATTEMPTS):
+            # Ticket first: whoever misses a change holds an older ticket than the build it causes.
+            expiry = time.time() + self._tuning.lease_s
+            ticket = self._store.ticket(self.state.table)
+            rows = read()
+            self._view = self.state.view()
+            outputs = self.compute(chain, rows, self._view.floors, reject)
+            # HBase forgets a delete in the end, and a very old ticket could bring the row back.
+            if time.time() < expiry:
+                for output in outputs:
+                    self.counts.update(output.write(ticket))
+                if self.letters.budget:
+                    self.letters.remove_roots(
+                        chain.root.name, {k for o in outputs for k in o.owned}
+                    )
+                self.counts["built"] += len(rows)
+                return rows
+        raise TidemillError("a page keeps outlasting its ticket: lower page_rows or raise lease_s")
