@@ -23,13 +23,14 @@ TOP_CATEGORIES = 4
 CHANGES_PER_BINLOG = 500
 FIRST_SECOND = 1_600_000_000
 
+# The + takes the type away, without which SQLite would not use the index.
 REFERENCE = """
 select item.id, title, price_cents, seller.name, seller.country,
        coalesce(branch.name || ' > ', '') || leaf.name,
-       (select count(*) from sku where item_id = item.id),
-       (select coalesce(sum(stock), 0) from sku where item_id = item.id),
+       (select count(*) from sku where item_id = +item.id),
+       (select coalesce(sum(stock), 0) from sku where item_id = +item.id),
        (select json_group_array(distinct colour) from sku
-         where item_id = item.id and stock > 0 and colour is not null)
+         where item_id = +item.id and stock > 0 and colour is not null)
   from item
   left join seller on seller.id = seller_id
   left join category leaf on leaf.id = category_id
