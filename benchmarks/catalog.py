@@ -1,55 +1,116 @@
-"""Time the catalog on HBase beside the plain script: python -m benchmarks.catalog [ITEMS]"""
+"""The catalog's dump and stream: beside hand-written programs, on each container, and at scale."""
 
 import sys
-import tempfile
-import time
-import uuid
-from collections.abc import Callable
+from collections.abc import Iterator
 from contextlib import closing
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
 
 import happybase
 
+from benchmarks.measure import Cost, Result, cost, fresh, medians, profile, timed
 from benchmarks.plain import Plain
-from tests.helpers import CATALOG, run, wrong
+from tests.helpers import CATALOG, TIDEMILL, wrong
 from tests.shop import Event, History, write_lines
 
-
-def seconds(action: Callable[..., object], *arguments: Any) -> float:
-    started = time.perf_counter()
-    action(*arguments)
-    return time.perf_counter() - started
+SLOW_SHARE = 50
+"""The plain script gets this much less input."""
 
 
-def time_tidemill(history: History, changes: Path) -> tuple[float, float]:
-    store = f"hbase://127.0.0.1:9090/b{uuid.uuid4().hex[:10]}"
-    site = CATALOG, "--store", store, "--input"
-    full = seconds(run, "full", *site, history.snapshot)
-    stream = seconds(run, "stream", *site, changes, "--until-idle")
-    assert wrong(store, history.after) == []
-    return full, stream
+class Bench:
+    def __init__(self, folder: Path, items: int, runs: int) -> None:
+        self.folder, self.items, self.runs = folder, items, runs
+
+    @cached_property
+    def history(self) -> History:
+        return History(self.folder, self.items, self.items)
+
+    @cached_property
+    def changes(self) -> Path:
+        """In order, and each once, since some baselines need that."""
+        return write_lines(self.folder / "changes.jsonl", map(Event.debezium, self.history.events))
+
+    def resized(self, items: int) -> "Bench":
+        return Bench(self.folder / str(items), items, self.runs)
+
+    def tidemill(
+        self, kind: str, *options: object, job: Path = CATALOG, stream: bool = True
+    ) -> tuple[Cost, ...]:
+        with fresh(kind) as store:
+            site = job, "--store", store, *options, "--input"
+            costs = [cost(*TIDEMILL, "full", *site, self.history.snapshot)]
+            assert not wrong(store, self.history.before, job)
+            if stream:
+                costs.append(cost(*TIDEMILL, "stream", *site, self.changes, "--until-idle"))
+                assert not wrong(store, self.history.after, job)
+        return tuple(costs)
+
+    def tuned(self, kind: str) -> tuple[Cost, Cost]:
+        with fresh(kind) as store:
+            program = sys.executable, "-m", "benchmarks.tuned"
+            full = cost(*program, "full", store, self.history.snapshot)
+            assert not wrong(store, self.history.before)
+            stream = cost(*program, "stream", store, self.changes)
+            assert not wrong(store, self.history.after)
+        return full, stream
+
+    def plain(self) -> tuple[Cost, Cost]:
+        with (
+            fresh("HBase") as store,
+            closing(happybase.Connection("127.0.0.1", table_prefix=store.split("/")[-1])) as hbase,
+        ):
+            plain = Plain(hbase)
+            costs = timed(plain.full, self.history.snapshot), timed(plain.stream, self.changes)
+            assert plain.rows() == self.history.after
+        return costs
 
 
-def time_plain(history: History, changes: Path) -> tuple[float, float]:
-    prefix = f"b{uuid.uuid4().hex[:10]}"
-    with closing(happybase.Connection("127.0.0.1", table_prefix=prefix)) as connection:
-        plain = Plain(connection)
-        times = seconds(plain.full, history.snapshot), seconds(plain.stream, changes)
-        assert plain.rows() == history.after
-    return times
+def by_hand(bench: Bench) -> Iterator[Result]:
+    one, small = profile(bench.folder, processes=1), bench.resized(bench.items // SLOW_SHARE)
+    small.tidemill("HBase")  # warms the servers up
+    for kind in "embedded", "HBase":
+        trials = {"ours": partial(bench.tidemill, kind), "tuned": partial(bench.tuned, kind)}
+        if kind == "HBase":
+            trials["plain"] = small.plain
+        else:
+            trials["one"] = partial(bench.tidemill, kind, "--conf", one)
+        costs = medians(bench.runs, trials)
+        for stage, name in enumerate(("full", "stream")):
+            took = {trial: each[stage].seconds for trial, each in costs.items()}
+            work = f"{name}, {kind}"
+            yield Result(f"{work} / tuned by hand", took["ours"], took["tuned"], target=1.25)
+            if kind == "HBase":
+                theirs = took["plain"] * SLOW_SHARE
+                yield Result(f"{work} / plain script", took["ours"], theirs, target=0.1)
+            else:
+                yield Result(f"{work} / one process", took["ours"], took["one"])
 
 
-def main(items: int = 20_000) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        history = History(Path(folder), items, changes=items)
-        changes = write_lines(Path(folder, "changes.jsonl"), map(Event.debezium, history.events))
-        time_tidemill(history, changes)  # warms the servers' JIT up for both
-        plain, ours = time_plain(history, changes), time_tidemill(history, changes)
-    print(f"{items:,} items and as many changes; 0 wrong rows in both tables")
-    for name, theirs, mine in zip(("full", "stream"), plain, ours, strict=True):
-        print(f"{name:6} plain {theirs:6.1f} s, Tidemill {mine:5.1f} s: {theirs / mine:.1f}x")
+def containers(bench: Bench) -> Iterator[Result]:
+    """Start-up is the time of the same command on a handful of rows."""
+    sizes = bench, bench.resized(20)
+    trials = {
+        (on, size): partial(size.tidemill, "embedded", "--on", on, stream=on == "beam")
+        for on in ("local", "hadoop", "spark", "beam")
+        for size in sizes
+    }
+    # Beam's own runner works in one process.
+    one = "--conf", profile(bench.folder, processes=1)
+    trials |= {("one", size): partial(size.tidemill, "embedded", *one) for size in sizes}
+    costs = medians(bench.runs, trials)
+
+    def net(on: str, stage: int) -> float:
+        return costs[on, bench][stage].seconds - costs[on, sizes[1]][stage].seconds
+
+    for on in "hadoop", "spark":
+        yield Result(f"full on {on} / local", net(on, 0), net("local", 0), target=1.3)
+    for stage, name in enumerate(("full", "stream")):
+        yield Result(f"{name} on beam / local", net("beam", stage), net("one", stage), target=1.3)
 
 
-if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+def scale(bench: Bench) -> Iterator[Result]:
+    sizes = bench.resized(10 * bench.items), bench
+    costs = medians(bench.runs, {size: partial(size.tidemill, "embedded") for size in sizes})
+    large, small = (full.then(stream) for full, stream in costs.values())
+    yield Result("ten times the input: time", large.seconds, small.seconds, target=12)
+    yield Result("ten times the input: heap", large.megabytes, small.megabytes, "MB", 1.5)

@@ -1,54 +1,141 @@
-"""Time a line's way from a file into HBase: python -m benchmarks.latency [beam|local] [SAMPLES]"""
+"""From a line in a file to its row in HBase: when idle, under load, and under skew."""
 
+import itertools
 import json
-import random
 import statistics
-import sys
+import subprocess
 import tempfile
+import threading
 import time
-import uuid
+from collections.abc import Callable, Iterator
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import happybase
 
-from tests.helpers import CATALOG, run, running
+from benchmarks.catalog import Bench
+from benchmarks.measure import Cost, Result, fresh, medians, profile
+from tests.helpers import CATALOG, eventually, run, running, wrong
 from tests.shop import Event, Shop
 
-
-def main(on: str = "beam", samples: str = "300") -> None:
-    shop, prefix = Shop(10_000), f"b{uuid.uuid4().hex[:10]}"
-    site = CATALOG, "--store", f"hbase://127.0.0.1:9090/{prefix}", "--input"
-    delays, bare = [], []
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        closing(happybase.Connection("127.0.0.1", table_prefix=prefix)) as connection,
-        Path(folder, "log").open("w", buffering=1) as log,
-    ):
-        run("full", *site, shop.snapshot(Path(folder, "snapshot")))
-        table = connection.table("catalog")
-        with running("stream", *site, log.name, "--on", on) as stream:
-            for number in range(int(samples) + 1):
-                before = shop.tables["item"][number + 1]
-                after = before | {"title": f"probe {number}", "status": "on_sale"}
-                started = time.perf_counter()
-                print(json.dumps(Event(number, "item", before, after).debezium()), file=log)
-                while table.row(str(after["id"])).get(b"d:title") != after["title"].encode():
-                    assert stream.poll() is None
-                    time.sleep(0.002)
-                delays.append(time.perf_counter() - started)
-
-                started = time.perf_counter()
-                table.put("bare", {"d:title": after["title"]})
-                table.row("bare")
-                bare.append(time.perf_counter() - started)
-                time.sleep(random.uniform(0, 0.15))
-
-    del delays[0]  # it waited for the stream to start
-    cuts, floor = statistics.quantiles(delays, n=100), statistics.median(bare)
-    print(f"{on}: median {cuts[49]:.3f} s, p99 {cuts[98]:.3f} s, worst {max(delays):.3f} s")
-    print(f"the median is {cuts[49] / floor:.0f}x a bare put and get ({floor:.4f} s)")
+SECONDS, PROBES_A_SECOND, CALM_RATE = 8, 30, 200
+PROBES_FROM = 10**9
+ROOMY = 10**9
 
 
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+class Traffic:
+    """A shop whose changes go to a file, in a table that follows it."""
+
+    def __init__(self, items: int, folder: Path, store: str) -> None:
+        self.shop, self._store, self._log = Shop(items), store, folder / "log"
+        self._log.touch()
+        self._site = CATALOG, "--store", store, "--input"
+        self._lock, self._serial = threading.Lock(), itertools.count()
+        # One seller has three items in ten.
+        for key in range(1, 3 * items // 10):
+            self.shop.tables["item"][key]["seller_id"] = 0
+        self.shop.tables["seller"][0] = {"id": 0, "name": "Large", "country": "NO"}
+        self.shop.tables["seller"][-1] = {"id": -1, "name": "Busy", "country": "NO"}
+        for key in range(items - 200, items):
+            self.shop.tables["item"][key]["seller_id"] = -1
+        run("full", *self._site, self.shop.snapshot(folder / "snapshot"))
+
+    def small_change(self) -> Event:
+        return self.shop.change(weights=(400, 600, 0, 0))
+
+    def rename(self, seller: int) -> Event:
+        row = self.shop.tables["seller"][seller]
+        return self._upsert("seller", row | {"name": f"Shop {next(self._serial)}"})
+
+    def p99(
+        self, rate: float, change: Callable[[], Event], *options: object, first: int | None = None
+    ) -> tuple[Cost]:
+        """Send probes beside `rate` changes a second. `first` is a seller to rename beforehand."""
+        prefix, done = self._store.split("/")[-1], threading.Event()
+        with (
+            running("stream", *self._site, self._log, *options, stderr=subprocess.DEVNULL),
+            closing(happybase.Connection("127.0.0.1", table_prefix=prefix)) as connection,
+        ):
+            table = connection.table("catalog")
+            self._probe(table, 1)  # waits for the stream to start
+            load = threading.Thread(target=self._load, args=(rate, change, done))
+            load.start()
+            self._probe(table, 2)  # lets the batches settle
+            if first is not None:
+                self._send(partial(self.rename, first))
+            delays = self._probe(table, SECONDS)
+            done.set()
+            load.join()
+        run("stream", *self._site, self._log, "--until-idle")
+        return (Cost(statistics.quantiles(delays, n=100, method="inclusive")[98]),)
+
+    def check(self) -> None:
+        expected = self.shop.expected()
+        eventually(lambda: not wrong(self._store, expected))
+
+    def _upsert(self, table: str, row: dict[str, object]) -> Event:
+        rows = self.shop.tables[table]
+        event = Event(self.shop.events, table, rows.get(row["id"]), row)
+        rows[row["id"]], self.shop.events = row, self.shop.events + 1
+        return event
+
+    def _send(self, change: Callable[[], Event], count: int = 1) -> None:
+        with self._lock, self._log.open("a", encoding="utf-8") as file:
+            file.writelines(json.dumps(change().debezium()) + "\n" for _ in range(count))
+
+    def _load(self, rate: float, change: Callable[[], Event], done: threading.Event) -> None:
+        started, sent = time.monotonic(), 0
+        while not done.wait(0.02):
+            self._send(change, due := int(rate * (time.monotonic() - started)) - sent)
+            sent += due
+
+    def _probe(self, table: happybase.Table, seconds: float) -> list[float]:
+        """Each is an item of its own, and is timed from when it was due."""
+        started, waiting, delays = time.monotonic(), dict[bytes, float](), []
+        due = [started + n / PROBES_A_SECOND for n in range(int(seconds * PROBES_A_SECOND))]
+        while due or waiting:
+            while due and due[0] <= time.monotonic():
+                key = PROBES_FROM + next(self._serial)
+                row = {"id": key, "seller_id": 1, "category_id": 9, "title": "probe"}
+                row |= {"price_cents": 1, "status": "on_sale"}
+                self._send(partial(self._upsert, "item", row))
+                waiting[b"%d" % key] = due.pop(0)
+            for key, _ in table.rows(list(waiting)[:20], ["d:id"]) if waiting else ():
+                delays.append(time.monotonic() - waiting.pop(key))
+            assert time.monotonic() < started + 300, "the stream has stalled"
+            time.sleep(0.01)
+        return delays
+
+
+def latency(bench: Bench) -> Iterator[Result]:
+    top = bench.items / bench.tidemill("HBase")[1].seconds
+    with tempfile.TemporaryDirectory() as folder, fresh("HBase") as store:
+        traffic = Traffic(bench.items, Path(folder), store)
+        small, turns = traffic.small_change, itertools.count()
+
+        def skewed() -> Event:
+            return traffic.rename(-1) if next(turns) % 2 else small()
+
+        def without(**tuning: object) -> tuple[object, ...]:
+            return "--conf", profile(bench.folder, **tuning)
+
+        calm = partial(traffic.p99, CALM_RATE)
+        trials = {
+            "idle": partial(traffic.p99, 0, small),
+            "loaded": partial(traffic.p99, top / 2, traffic.shop.change),
+            "calm": partial(calm, small),
+            "hot": partial(calm, skewed),
+            "no hot lane": partial(calm, skewed, *without(hot_share=1)),
+            "fan-out": partial(calm, small, first=0),
+            "no tasks": partial(calm, small, *without(fanout_rows=ROOMY), first=0),
+        }
+        p99 = {name: 1000 * c.seconds for name, [c] in medians(bench.runs, trials).items()}
+        traffic.check()
+    yield Result(
+        f"p99 at {top / 2:,.0f} changes a second / idle", p99["loaded"], p99["idle"], "ms", 10
+    )
+    yield Result("p99 beside a hot key / without", p99["hot"], p99["calm"], "ms", 2)
+    yield Result("p99 beside a fan-out / without", p99["fan-out"], p99["calm"], "ms", 2)
+    yield Result("p99 beside a hot key / no hot lane", p99["hot"], p99["no hot lane"], "ms")
+    yield Result("p99 beside a fan-out / no stored task", p99["fan-out"], p99["no tasks"], "ms")

@@ -61,9 +61,9 @@ def table(job, location, name=None):
         }
 
 
-def wrong(location, expected):
+def wrong(location, expected, job=CATALOG):
     """Return the keys of the catalog's rows that are missing, extra or different."""
-    rows = table(CATALOG, location)
+    rows = table(job, location)
     return sorted(
         key for key in rows.keys() | expected.keys() if rows.get(key) != expected.get(key)
     )

@@ -1,6 +1,5 @@
 """Turn a message of any format into changes."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -45,7 +44,7 @@ class Decoder:
                     raise WrongFormat(f"this is not {self._format}'s format; try --format {name}")
             raise InputError(f"this is not a {self._format} message, with its envelope")
         return [
-            (event, list(self._changes(source, event, message)))
+            (event, self._changes(source, event, message))
             for event in FORMATS[self._format].events(document)
             for source in self._sources_of(event)
         ]
@@ -64,35 +63,33 @@ class Decoder:
                 self._known_tables[event.table, event.databases] = sources
         return sources
 
-    def _changes(self, source: Source, event: Event, message: Message) -> Iterator[Change]:
+    def _changes(self, source: Source, event: Event, message: Message) -> list[Change]:
         position, place = self._position(event, message), message.place
         # A row of the tool's own snapshot comes before a change at its position.
         run = change.TOOLS_SNAPSHOT if event.op == "read" else change.AFTER_EVERY_RUN
         at = version(self._epoch, position, run)
         if event.op == "truncate":
-            yield Change(source.name, change.EVERY_KEY, at, change.TOMBSTONE, place)
-            return
+            return [Change(source.name, change.EVERY_KEY, at, change.TOMBSTONE, place)]
         if (row := event.before if event.op == "delete" else event.after) is None:
             raise InputError(f"the {event.op} lacks its row")
         if event.op != "delete" and (new := self._plain(source, event, row, at, place)):
-            yield new
-            return
+            return [new]
         old_key = {
             f: v for f in source.key.fields if (v := (event.before or {}).get(f)) is not None
         }
         spell = event.spell or (lambda source, row: row)
         if event.op == "delete":
-            yield change.delete(source, spell(source, old_key), at, place)
-            return
+            return [change.delete(source, spell(source, old_key), at, place)]
         row = self._known(source, event, old_key | row)
         make = change.upsert if len(row) == len(source.types) else change.patch
-        yield (new := make(source, spell(source, row), at, place))
+        new = make(source, spell(source, row), at, place)
         if event.op == "update" and old_key:
             key = {field: row.get(field) for field in source.key.fields} | old_key
             if (old := change.delete(source, spell(source, key), at, place)).key != new.key:
                 if make is change.patch:
                     raise InputError(f"the key changes, but fields are left out: set {FULL_ROWS}")
-                yield old
+                return [new, old]
+        return [new]
 
     def _plain(
         self, source: Source, event: Event, row: Row, at: bytes, place: str

@@ -7,14 +7,13 @@ key and stamp. All writes are blind, and commute.
 
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from itertools import pairwise, product
 from typing import Any
 
 import msgspec
 
 from tidemill.errors import InputError
-from tidemill.limits import MAX_KEY_BYTES
 from tidemill.protocol.change import PARTIAL, TOMBSTONE, Change
 from tidemill.protocol.state import STAMP_BYTES, State, prefix
 from tidemill.schema import Key, pack
@@ -87,23 +86,18 @@ class Index:
         self.prefix = prefix(b"c", source, *key.fields)
 
     def parent(self, value: bytes) -> bytes | None:
-        record = _unpack(value)
-        return self._encode([record.get(field) for field in self.key.fields])
+        try:
+            return self.key.of(_fields(value))
+        except InputError:
+            return None
 
     def parents(self, cells: Cells) -> set[bytes]:
         """Return each parent that any of a row's versions names, or could in another order."""
-        records, fields = [_fields(value) for value in cells.values() if value], self.key.fields
-        named: Iterable[Sequence[Any]] = ([record.get(f) for f in fields] for record in records)
-        if any(value.startswith(PARTIAL) for value in cells.values()):
-            named = product(*({record.get(field) for record in records} for field in fields))
-        return set(filter(None, map(self._encode, named)))
-
-    def _encode(self, values: Sequence[Any]) -> bytes | None:
-        try:
-            parent = self.key.encode(values)
-        except InputError:
-            return None
-        return parent if parent and len(parent) <= MAX_KEY_BYTES else None
+        values, fields = [value for value in cells.values() if value], self.key.fields
+        if PARTIAL in [value[:1] for value in values]:
+            named = product(*({_fields(value).get(field) for value in values} for field in fields))
+            values = [pack(dict(zip(fields, each, strict=True))) for each in named]
+        return set(filter(None, map(self.parent, values)))
 
 
 class Mirror:

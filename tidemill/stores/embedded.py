@@ -108,24 +108,27 @@ class EmbeddedStore(Store):
         packed = {key: _pack((0, rows[key])) for key in sorted(rows)}
 
         def write(cursor: Any) -> None:
-            old = cursor.getmulti(packed)
-            merged = {key: _pack((0, _unpack(value)[1] | rows[key])) for key, value in old}
-            cursor.putmulti((packed | merged).items())
+            if old := cursor.getmulti(packed):
+                cursor.putmulti([(k, _pack((0, _unpack(v)[1] | rows[k]))) for k, v in old])
+            if len(old) < len(packed):
+                cursor.putmulti(packed.items(), overwrite=False)
 
         self._write(table, write, rows)
 
     def delete(self, table: str, rows: Mapping[bytes, Collection[bytes]]) -> None:
         def write(cursor: Any) -> None:
-            for key in sorted(rows):
-                if cursor.set_key(key):
-                    cells = _unpack(cursor.value())[1]
-                    for name in rows[key]:
-                        cells.pop(name, None)
-                    if cells:
-                        cursor.put(key, _pack((0, cells)))
-                    else:
-                        cursor.delete()
+            kept = []
+            for key, value in cursor.getmulti(keys):
+                cells = _unpack(value)[1]
+                for name in rows[key]:
+                    cells.pop(name, None)
+                if cells:
+                    kept.append((key, _pack((0, cells))))
+                else:
+                    cursor.pop(key)
+            cursor.putmulti(kept)
 
+        keys = sorted(rows)
         self._write(table, write, rows)
 
     def replace(self, table: str, rows: Mapping[bytes, Cells], ticket: int) -> None:
