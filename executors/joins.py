@@ -7,10 +7,15 @@ from typing import Any
 from pydantic import Field
 
 from tidemill import Executor
-from tidemill.job.model import Read, Source
+from tidemill.job.expression import Expression, ExpressionText
+from tidemill.job.model import Read
+from tidemill.job.schemas import ENTRIES, Source
 from tidemill.job.spec import Names, Options
 from tidemill.job.wiring import Shape, Wiring
+from tidemill.times import to_ms
 from tidemill.types import TYPES
+
+FOLLOW = "Build the row again when what was read changes. By default, unless the root is an event."
 
 
 def _match(
@@ -34,6 +39,13 @@ def _match(
     return alike and shape.is_root and tuple(ours) == shape.key
 
 
+def _by_key(step: Wiring, source: Source, own: bool) -> Read:
+    root, follow = step.sources.get(step.root), step.params["follow"]
+    if follow is None:
+        follow = not (root and root.is_event)
+    return Read(source.name, source.key.fields, children=False, own=own, follow=follow or own)
+
+
 def _ask(value: Any, fields: Sequence[str]) -> Any:
     if value is None:
         return None
@@ -55,6 +67,7 @@ class Lookup(Executor):
             None, description="A date or timestamp, which picks the date in the source's key."
         )
         days_before: int = Field(2, description="How many days before `day` that date lies.")
+        follow: bool | None = Field(None, description=FOLLOW)
 
     @classmethod
     def wire(cls, step: Wiring) -> Shape:
@@ -66,7 +79,7 @@ class Lookup(Executor):
             fields = _undated(step, source)
         own = bool(fields) and _match(step, "by", step.params["by"], source, fields)
         own &= not step.params["day"]
-        step.read = Read(source.name, source.key.fields, children=False, own=own)
+        step.read = _by_key(step, source, own)
         return Shape(source.types, source.key.fields, is_list=step.inputs[0].is_list)
 
     def init(self, params: dict[str, Any]) -> None:
@@ -127,3 +140,56 @@ class Children(Executor):
 
     def execute(self, parent: Any) -> Any:
         return _ask(parent, self._of)
+
+
+class _Range(tuple[Any, ...]):
+    """A key, and the times that are wanted of its records."""
+
+    edges: list[int | None]
+
+
+class Get(Executor):
+    """Give a key's records in a `newest` table, newest first."""
+
+    class Params(Options):
+        source: str = Field(description="The table to read.")
+        by: Names = Field(description="The input's field or fields that hold the table's key.")
+        newest: int | None = Field(None, gt=0, description="Give at most this many.")
+        since: ExpressionText | None = Field(None, description="The earliest time to give.")
+        until: ExpressionText | None = Field(None, description="Give only times before this.")
+        follow: bool | None = Field(None, description=FOLLOW)
+
+    @classmethod
+    def wire(cls, step: Wiring) -> Shape:
+        source, shape = step.choose("source", "source", step.sources), step.record()
+        for option in "since", "until":
+            if text := step.params[option]:
+                step.require(option, Expression(text).names, shape.fields)
+        if not (source and source.table and source.table.entry):
+            if source:
+                step.report("source", f"{source.name} is not a table with `newest`; use lookup")
+            return Shape(is_list=True, is_broken=True)
+        own = _match(step, "by", step.params["by"], source, source.key.fields)
+        step.read, step.params["time"] = _by_key(step, source, own), source.table.time
+        return Shape(source.table.entry.types, is_list=True)
+
+    def init(self, params: dict[str, Any]) -> None:
+        self._by, self._newest, self._time = params["by"], params["newest"], params["time"]
+        texts = params["since"] or "None", params["until"] or "None"
+        self._edges = [Expression(text, null_safe=True).of for text in texts]
+
+    def execute(self, record: Any) -> Any:
+        if record is None:
+            return None
+        wanted = _Range(record[field] for field in self._by)
+        edges = (edge(record) for edge in self._edges)
+        wanted.edges = [None if edge is None else to_ms(edge) for edge in edges]
+        return wanted
+
+    def found(self, wanted: _Range, row: Any) -> list[Any]:
+        if not row:
+            return []
+        since, until = wanted.edges
+        times = ((to_ms(each[self._time]), each) for each in row[ENTRIES])
+        times = (pair for pair in times if since is None or pair[0] >= since)
+        return [each for time, each in times if until is None or time < until][: self._newest]

@@ -22,9 +22,10 @@ class Put(Executor):
             if table.root.name != step.root:
                 message = f"{table.name} has a row per {table.root.name}; put it from that chain"
                 step.report("table", message)
+            types = (table.entry or table).types
             for field in shape.fields or ():
-                if field not in table.types:
-                    problem = unknown(f"field in {table.name}", field, table.types)
+                if field not in types:
+                    problem = unknown(f"field in {table.name}", field, types)
                     step.report("input", f"{problem} (select drops a field)")
             step.require("input", table.key.fields, shape.fields)
         return shape

@@ -8,10 +8,9 @@ from pydantic import Field
 
 from tidemill import DROP, Executor, Record
 from tidemill.errors import unknown
+from tidemill.job.expression import Expression, ExpressionText
 from tidemill.job.spec import Names, Options
 from tidemill.job.wiring import Shape, Wiring
-
-from .expression import Expression, ExpressionText
 
 
 def _visible(step: Wiring) -> list[str] | None:

@@ -79,13 +79,13 @@ def _canonical(value: Any) -> Any:
 
 
 class Schema:
-    def __init__(self, fields: Mapping[str, str], key: Sequence[str]) -> None:
-        self.types = {name: parse_type(spelling) for name, spelling in fields.items()}
+    def __init__(self, fields: Mapping[str, str | Type], key: Sequence[str]) -> None:
+        self.types = {n: parse_type(t) if isinstance(t, str) else t for n, t in fields.items()}
         self.key = Key(key, self.types)
         self._columns = [(name, kind.plain, kind) for name, kind in self.types.items()]
         stored = {name: kind.python | None for name, kind in self.types.items()}
-        typed: Any = TypedDict("Stored", stored)  # type: ignore[misc]
-        self.unpack: Callable[[bytes], Record] = msgspec.msgpack.Decoder[Any](typed).decode
+        self.typed: Any = TypedDict("Stored", stored)  # type: ignore[misc]
+        self.unpack: Callable[[bytes], Record] = msgspec.msgpack.Decoder[Any](self.typed).decode
         self._struct = _struct(self.types)
 
     def pack_plain(self, raw: Mapping[str, Any]) -> bytes | None:

@@ -12,10 +12,14 @@ from tidemill import plugins
 from tidemill.cli import proof
 from tidemill.cli.demo import run_demo
 from tidemill.cli.shared import AsOf, Budget, Conf, JobPath, On, Store, TableName, drive, written
+from tidemill.cli.terminal import counted
 from tidemill.draft.write import new_job
 from tidemill.dump import passes
 from tidemill.errors import TidemillError
+from tidemill.events.progress import Progress
+from tidemill.events.thresholds import load as load_thresholds
 from tidemill.job import load_job
+from tidemill.job.caveats import caveats
 from tidemill.job.conf import expand
 from tidemill.job.graph import mermaid
 from tidemill.protocol.change import describe_position, split_version
@@ -23,8 +27,10 @@ from tidemill.protocol.ddl import create_tables
 from tidemill.protocol.fanouts import pending
 from tidemill.protocol.letters import DeadLetters
 from tidemill.protocol.rows import Rows
+from tidemill.protocol.state import State
 from tidemill.run.driver import Driver
 from tidemill.run.site import Site
+from tidemill.times import from_ms
 
 app = typer.Typer(
     help="Run one job as a full dump and as a stream, and get the same table.",
@@ -38,7 +44,9 @@ app = typer.Typer(
 @app.command()
 def full(
     job: JobPath,
-    input: Annotated[str, typer.Option(help="A folder, hdfs://HOST/PATH or mysql://USER@HOST/DB.")],
+    input: Annotated[
+        str, typer.Option(help="A folder, hdfs://HOST/PATH or mysql://USER@HOST/DB.")
+    ] = "",
     as_of: AsOf = None,
     allow_deletes: Annotated[
         bool, typer.Option("--allow-deletes", help="Accept a source that lost over a tenth.")
@@ -48,7 +56,7 @@ def full(
     conf: Conf = None,
     store: Store = None,
 ) -> None:
-    """Load a snapshot and build every row. Run it again to resume."""
+    """Load a snapshot or an archive, and build every row. Run it again to resume."""
     drive(
         "full",
         job,
@@ -64,8 +72,11 @@ def full(
 def stream(
     job: JobPath,
     input: Annotated[
-        str, typer.Option(help="A file, a folder, kafka://HOST:PORT/TOPIC or mysql://USER@HOST/DB.")
-    ],
+        str,
+        typer.Option(
+            help="A file, a folder, kafka://HOST:PORT/TOPIC, mysql://USER@HOST/DB or queue://NAME."
+        ),
+    ] = "",
     format: Annotated[str, typer.Option(help="debezium, canal or maxwell.")] = "debezium",
     until_idle: Annotated[
         bool, typer.Option("--until-idle", help="End when there is nothing more to read.")
@@ -78,7 +89,7 @@ def stream(
     conf: Conf = None,
     store: Store = None,
 ) -> None:
-    """Keep the tables current from a log of changes."""
+    """Keep the tables current from a log of changes or events."""
 
     def follow(driver: Driver) -> Counter[str]:
         if from_start:
@@ -103,6 +114,23 @@ def rebuild(
 
 app.command()(proof.verify)
 app.command()(proof.dead_letters)
+
+
+@app.command()
+def thresholds(
+    job: JobPath,
+    rule: Annotated[str, typer.Argument(metavar="RULE")],
+    file: Annotated[
+        str, typer.Argument(help="CSV or JSON Lines: the key's fields, time, threshold.")
+    ],
+    conf: Conf = None,
+    store: Store = None,
+) -> None:
+    """Load a rule's floating thresholds. Each holds from its time on."""
+    loaded = load_job(job)
+    with Site(loaded, conf).store(store) as opened:
+        count = load_thresholds(State(loaded, opened), rule, file)
+    print(counted(count, "threshold(s) loaded"), file=sys.stderr)
 
 
 @app.command()
@@ -138,7 +166,12 @@ def check(job: JobPath, conf: Conf = None, store: Store = None) -> None:
     for name in plugins.installed("container").keys() & (site.conf.model_extra or {}):
         site.container(name).close()
     steps = sum(len(chain.steps) for chain in loaded.chains.values())
+    steps += sum(name in loaded.tables for name in loaded.nodes)
     print(f"{loaded.name} is fine: {steps} steps write {', '.join(loaded.tables)}")
+    for caveat in caveats(loaded):
+        print(caveat)
+    if not loaded.is_flat and not caveats(loaded):
+        print("it has parity: a replay gives the same tables as the stream")
 
 
 @app.command()
@@ -166,13 +199,15 @@ def ddl(
 def status(job: JobPath, conf: Conf = None, store: Store = None) -> None:
     """Show the last snapshot, an unfinished dump, and whether the store fits the job."""
     with written(job, conf, store) as state:
-        floor = min(state.floors().values())
+        floor = min((state.floors()[name] for name in state.job.captured), default=b"")
         at = floor and describe_position(split_version(floor[2:])[1], state.job.versions)
         print("snapshot:", at or "none")
         dump = passes.unfinished(state)
         print("unfinished:", f"{dump.command}, in its {dump.stage} pass" if dump else "nothing")
         print("dead letters:", sum(1 for _ in DeadLetters(state)))
         print("pending fan-outs:", len(pending(state)))
+        if state.job.is_timed and (mark := Progress(state).slowest()):
+            print(f"watermark: {from_ms(mark.time)}, held by {mark.input} {mark.partition}")
         lead_s = max(0, state.store.ticket(state.table) / 1000 - time.time())
         print(f"tickets: {lead_s:.0f} s ahead of the clock")
         state.join()

@@ -16,6 +16,7 @@ from tidemill.run.driver import Driver
 from tidemill.stream.replay import describe
 from tidemill.stream.replay import replay as replay_letters
 from tidemill.verify.compare import Difference
+from tidemill.verify.replay import Replaying
 from tidemill.verify.run import Verification
 
 ROWS_SHOWN = 50
@@ -33,9 +34,7 @@ def verify(
     sample: Annotated[int | None, typer.Option(min=1, help="Check about this many roots.")] = None,
     repair: Annotated[bool, typer.Option("--repair", help="Mend the wrong rows.")] = False,
     json: Annotated[bool, typer.Option("--json", help="Print every wrong row as JSON.")] = False,
-    scratch: Annotated[
-        str | None, typer.Option(help="An unused store to load --input into.")
-    ] = None,
+    scratch: Annotated[str | None, typer.Option(help="An unused store to work in.")] = None,
     on: On = "local",
     conf: Conf = None,
     store: Store = None,
@@ -54,7 +53,8 @@ def verify(
             print("... --json lists them all")
 
     def run(driver: Driver) -> Counter[str]:
-        return Verification(driver, input, as_of, scratch, sample, repair).run(report)
+        kind = Verification if driver.state.job.is_flat else Replaying
+        return kind(driver, input, as_of, scratch, sample, repair).run(report)
 
     counts = drive("verify", job, on, conf, store, run)
     if left := counts["wrong"] - counts["repaired"]:

@@ -15,7 +15,7 @@ from tidemill.formats.files import Entry
 from tidemill.formats.jsonl import JsonLines
 from tidemill.formats.parts import Part, kind_of, open_part, read_part
 from tidemill.formats.snapshot import Folder, source_files, walk
-from tidemill.job.model import Source
+from tidemill.job.schemas import Source
 from tidemill.job.spec import SourceSpec
 from tidemill.schema import Record
 from tidemill.types import TYPES

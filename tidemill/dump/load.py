@@ -18,7 +18,7 @@ from tidemill.protocol.mirror import newest
 from tidemill.protocol.writer import Writer
 
 MAX_PAGE_RECORDS = 25_000
-_to_json = msgspec.json.Encoder(decimal_format="number", enc_hook=str).encode
+to_json = msgspec.json.Encoder(decimal_format="number", enc_hook=str).encode
 
 
 class Load(Task, frozen=True):
@@ -30,7 +30,7 @@ class Load(Task, frozen=True):
     def run(self, writer: Writer, tuning: Tuning) -> Iterator[None]:
         source = writer.state.job.sources[self.part.source]
         with read_part(source, self.part) as records:
-            for page in _pages(self._changes(writer, records), tuning.batch_records):
+            for page in pages(self._changes(writer, records), tuning.batch_records):
                 writer.mirror.load(source.name, {c.key: c.value for c in page}, self.stamp)
                 writer.counts.update({"read": len(page), f"read:{source.name}": len(page)})
                 yield
@@ -50,7 +50,7 @@ class Load(Task, frozen=True):
             except InputError as error:
                 if not writer.letters.budget:
                     raise
-                yield from self._reject(writer, records, Unreadable(error, _to_json(raw)), raw)
+                yield from self._reject(writer, records, Unreadable(error, to_json(raw)), raw)
 
     def _reject(
         self, writer: Writer, records: Reader, bad: Unreadable, raw: dict[str, Any]
@@ -94,7 +94,7 @@ class Compare(Task, frozen=True):
                         yield upsert(source, raw | self.part.constants, b"")
 
         with read_part(source, self.part) as records:
-            for page in _pages(changes(records), tuning.batch_records):
+            for page in pages(changes(records), tuning.batch_records):
                 rows = state.store.get(state.table, {start + change.key for change in page})
                 lost = [
                     c
@@ -109,7 +109,7 @@ class Compare(Task, frozen=True):
             raise InputError(f"{self.part.path}: {problem}; is the key of {source.name} right?")
 
 
-def _pages(changes: Iterable[Change], limit: int) -> Iterator[list[Change]]:
+def pages(changes: Iterable[Change], limit: int) -> Iterator[list[Change]]:
     page, size, limit = [], 0, min(limit, MAX_PAGE_RECORDS)
     for change in changes:
         page.append(change)

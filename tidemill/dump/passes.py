@@ -4,24 +4,31 @@ import hashlib
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import msgspec
 
 from tidemill import plugins
+from tidemill.dump.events import Expire, Fire, Redo, Replay
 from tidemill.dump.load import Compare, Load
 from tidemill.dump.ranges import Build, Count, Prune
 from tidemill.dump.task import Task
 from tidemill.errors import InputError, StepError, TidemillError
+from tidemill.events import expiry
+from tidemill.events.clock import oldest_timer
+from tidemill.events.intake import keeps
+from tidemill.events.progress import Progress
 from tidemill.formats.parts import place, read_part
 from tidemill.formats.snapshot import Snapshot
 from tidemill.protocol.change import Position, describe_position, split_version, version
 from tidemill.protocol.letters import DeadLetters, RecordLetter
 from tidemill.protocol.mirror import ROWS_PER_CUT, Mirror
 from tidemill.protocol.state import State
+from tidemill.protocol.writer import Writer
 from tidemill.run.board import Board, Stopped
 from tidemill.run.driver import Driver
+from tidemill.stream.polls import Poller
 from tidemill.stream.restarts import note_snapshot
 
 MAX_SWEPT_SHARE = 0.1
@@ -50,12 +57,12 @@ def full(
 
 @contextmanager
 def open_snapshot(driver: Driver, location: str) -> Iterator[Snapshot]:
-    if not location.startswith("mysql://"):
+    if location and not location.startswith("mysql://"):
         yield Snapshot(driver.state.job, location)
         return
     with tempfile.TemporaryDirectory(prefix="tidemill-") as folder:
-        feed = plugins.load("feed", "mysql")
-        for counts in feed.snapshot(driver.input(location), driver.state, Path(folder)):
+        copy = plugins.load("feed", "mysql").snapshot if location else lambda *nothing: ()
+        for counts in copy(driver.input(location), driver.state, Path(folder)):
             driver.show("copy", counts, None)
             if driver.stop.is_set():
                 raise Stopped("stopped before the end of the copy")
@@ -71,32 +78,39 @@ def load(
     parts = driver.parts(snapshot)
     dump = _Dump(driver, "full", [position, snapshot.entries()])
     stamp = state.view().generation + version(job.epoch, position, dump.run)
+    archive = [part for part in parts if part.source in job.events]
+    parts = [part for part in parts if part.source in job.captured]
 
     counts = dump.do("load", [Load(part, stamp) for part in parts])
-    ranges = [(name, *edges) for name in job.sources for edges in dump.ranges(name)]
+    ranges = [(name, *edges) for name in job.captured for edges in dump.ranges(name)]
     counts += dump.do("count", [Count(*each, stamp) for each in ranges])
     repeated = [
         part for part in parts if counts[f"read:{part.source}"] > counts[f"keys:{part.source}"]
     ]
     dump.do("compare", [Compare(part, stamp) for part in repeated])
-    _check_counts(job.sources, counts, manifest, allow_deletes)
+    _check_counts(job.captured, counts, manifest, allow_deletes)
 
     check_floor(state, position)
     state.view()
-    state.raise_floors(stamp, job.sources)
-    note_snapshot(state, position)
+    if job.captured:
+        state.raise_floors(stamp, job.captured)
+        note_snapshot(state, position)
+    counts += dump.do("replay", [Replay(part) for part in archive])
+    _check_counts({part.source for part in archive}, counts, manifest, allow_deletes=True)
+    counts += dump.poll()
     state.publish(loaded=True)
     try:
         counts += dump.build()
     except StepError as error:
         raise StepError(f"{_place(driver, snapshot, error)}{error}") from error.__cause__
-    outdated = [name for name in job.sources if counts[f"old:{name}"]]
+    outdated = [name for name in job.captured if counts[f"old:{name}"]]
     ranges = [(name, *edges) for name in outdated for edges in dump.ranges(name, indexes=True)]
     dump.do("prune", [Prune(*each, stamp) for each in ranges])
     letters = DeadLetters(state)
-    letters.remove(e.id for e in letters if isinstance(e, RecordLetter) and e.version < stamp[2:])
+    records = (each for each in letters if isinstance(each, RecordLetter))
+    letters.remove(e.id for e in records if e.source in job.captured and e.version < stamp[2:])
     dump.finish()
-    counts["swept"] = sum(counts[f"swept:{name}"] for name in job.sources)
+    counts["swept"] = sum(counts[f"swept:{name}"] for name in job.captured)
     del counts["counted"]
     return counts
 
@@ -142,10 +156,38 @@ class _Dump:
         return self._driver.run(stage, self.run, {task.name: task.encode() for task in tasks})
 
     def build(self) -> Counter[str]:
-        roots = self._state.job.chains
-        return self.do(
-            "build", [Build(root, *edges) for root in roots for edges in self.ranges(root)]
-        )
+        """One pass for each layer, and then those that go by time."""
+        job, counts = self._state.job, Counter[str]()
+        for roots in job.levels:
+            counts += self.do("build", [Build(r, *e) for r in roots for e in self.ranges(r)])
+        shards = range(job.shards if job.nodes or job.absences else 0)
+        counts += self.do("windows", [Redo(shard) for shard in shards if job.nodes])
+        counts += self.do("windows", [Fire(shard) for shard in shards])
+        if keeps(job):
+            # A stream beside this dump may be behind it.
+            slowest, oldest = Progress(self._state).slowest(), oldest_timer(self._state)
+            limit = min(self.run, slowest.time if slowest else self.run, oldest or self.run)
+            horizons = expiry.advance(self._state, limit)
+            for name in (each.name for each in expiry.expiring(job) if each.name in horizons):
+                counts += self.do("expire", [Expire(name, *edges) for edges in self.ranges(name)])
+            tables = [name for name in job.tables if f"table {name}" in horizons]
+            counts += self.do("expire", list(map(Expire, tables)))
+        return counts
+
+    def poll(self) -> Counter[str]:
+        with closing(self._writer()) as writer:
+            for source in self._state.job.inputs.values():
+                for _ in (
+                    Poller(writer, source).poll(from_start=True) if source.options.poll else ()
+                ):
+                    self._driver.show("poll", writer.counts, None)
+            writer.finish()
+            return writer.counts
+
+    def _writer(self) -> Writer:
+        writer = Writer(self._state.job, self._state.store, self._driver.tuning)
+        writer.quiet_until = self.run
+        return writer
 
     def ranges(self, source: str, indexes: bool = False) -> list[tuple[bytes, bytes]]:
         prefixes = [self._mirror.prefixes[source]]

@@ -10,7 +10,7 @@ from typing import Any
 
 from tidemill.errors import InputError
 from tidemill.formats.event import Event, Op, row_or_none
-from tidemill.job.model import Source
+from tidemill.job.schemas import Source
 from tidemill.types import EPOCH, MAX_DIGITS, time_text
 
 OPS: dict[Any, Op] = {"c": "insert", "u": "update", "d": "delete", "r": "read", "t": "truncate"}

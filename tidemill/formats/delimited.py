@@ -11,7 +11,7 @@ from typing import IO, Any
 from tidemill.errors import InputError
 from tidemill.formats.dialects import SPLITTERS, Lines
 from tidemill.formats.reader import Reader, Unreadable, plain
-from tidemill.job.model import Source
+from tidemill.job.schemas import Source
 from tidemill.limits import MAX_RECORD_BYTES, TOO_LARGE
 
 SEPARATORS = "\x01\t,;|"

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import msgspec
 
 from tidemill.errors import InputError
-from tidemill.job.model import Source
+from tidemill.job.schemas import Source
 
 Row = dict[str, Any]
 Op = Literal["insert", "update", "delete", "read", "truncate"]
@@ -17,6 +17,11 @@ class Message(msgspec.Struct, frozen=True, gc=False):
     place: str
     offset: int = 0
     """Orders the messages of one second, in a format that has no log position."""
+    origin: tuple[str, ...] = ()
+    """Names of its file or topic, one of which may be that of a source of events."""
+    time_ms: int = 0
+    """When the broker got it."""
+    partition: str = ""
 
 
 class Event(msgspec.Struct, frozen=True, gc=False):

@@ -5,7 +5,7 @@ from typing import Any
 
 from tidemill.errors import InputError
 from tidemill.formats.event import Event, Op, row_or_none
-from tidemill.job.model import Source
+from tidemill.job.schemas import Source
 
 OPS: dict[str, Op] = {
     "insert": "insert",

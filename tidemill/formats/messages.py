@@ -1,13 +1,16 @@
 """Turn a message of any format into changes."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from tidemill.errors import InputError
+from tidemill.errors import InputError, unknown
 from tidemill.formats import canal, debezium, maxwell
 from tidemill.formats.event import Event, Message, Row
 from tidemill.formats.jsonl import read_json
-from tidemill.job.model import Job, Source
+from tidemill.formats.lines import read_line
+from tidemill.job.model import Job
+from tidemill.job.schemas import Source
 from tidemill.limits import MAX_IGNORED
 from tidemill.protocol import change
 from tidemill.protocol.change import Change, Position, version
@@ -25,12 +28,37 @@ class Decoder:
     def __init__(self, job: Job, format: str, epoch: int) -> None:
         self._versions, self._format, self._epoch = job.versions, format, epoch
         self._sources: dict[str, list[Source]] = {}
-        for source in job.sources.values():
+        self._job = job
+        self._named: dict[tuple[str, ...], list[Source]] = {}
+        for source in job.captured.values():
             self._sources.setdefault(source.upstream.lower(), []).append(source)
         self._known_tables: dict[tuple[Any, ...], list[Source]] = {}
         self.ignored: set[str] = set()
         """Columns that changes had, and the job does not declare."""
         self.other_tables: set[str] = set()
+
+    def event_sources(self, origin: tuple[str, ...]) -> list[Source]:
+        """Return the sources whose events come under these names. With none, they are changes."""
+        if origin not in self._named:
+            fed = [source for source in self._job.events.values() if not source.options.poll]
+            named = ([s for s in fed if name.lower() in _names(s)] for name in origin)
+            found = next(filter(None, named), [])
+            if not (found or self._job.captured):
+                if len(fed) != 1:
+                    names = [source.upstream for source in fed]
+                    raise WrongFormat(unknown("source of events", (*origin, "")[0], names))
+                found = fed
+            self._named[origin] = found
+        return self._named[origin]
+
+    def events(self, sources: list[Source], message: Message) -> list[Change]:
+        changes = []
+        for source in sources if message.data != b"null" else ():
+            raw = read_line(source, message.data)
+            if not raw.keys() <= source.types.keys():
+                self._ignore(source, raw)
+            changes.append(change.event(source, raw, self._epoch, message.place, message.time_ms))
+        return changes
 
     def decode(self, message: Message) -> list[tuple[Event, list[Change]]]:
         """Return each event of a source with its changes. A heartbeat or DDL has none."""
@@ -42,7 +70,9 @@ class Decoder:
             for name, other in FORMATS.items():
                 if other.recognises(document):
                     raise WrongFormat(f"this is not {self._format}'s format; try --format {name}")
-            raise InputError(f"this is not a {self._format} message, with its envelope")
+            events = " or ".join(source.upstream for source in self._job.events.values())
+            hint = f"; events come in a file or topic named {events}" * bool(events)
+            raise InputError(f"this is not a {self._format} message, with its envelope{hint}")
         return [
             (event, self._changes(source, event, message))
             for event in FORMATS[self._format].events(document)
@@ -107,7 +137,7 @@ class Decoder:
             self._ignore(source, row)
         return Change(source.name, source.key.of(row), at, value, place)
 
-    def _ignore(self, source: Source, row: Row) -> None:
+    def _ignore(self, source: Source, row: Mapping[str, Any]) -> None:
         if len(self.ignored) < MAX_IGNORED:
             others = row.keys() - source.types.keys()
             self.ignored |= {f"{source.name}.{name[:64]}" for name in others}
@@ -147,6 +177,10 @@ class Decoder:
         remedy = f"set `versions: {kind}` in the job"
         hint = ", or output_binlog_position=true in Maxwell" * (self._format == "maxwell")
         raise WrongFormat(f"{problem}: {remedy}{hint}")
+
+
+def _names(source: Source) -> set[str]:
+    return {source.name.lower(), source.upstream.lower()}
 
 
 def _whole(value: Any) -> int:

@@ -6,7 +6,7 @@ from typing import IO, Any
 
 from tidemill.errors import InputError
 from tidemill.formats.reader import Reader
-from tidemill.job.model import Source
+from tidemill.job.schemas import Source
 
 try:
     import pyarrow as pa

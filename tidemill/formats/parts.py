@@ -13,8 +13,9 @@ from tidemill.errors import InputError
 from tidemill.formats.delimited import Delimited
 from tidemill.formats.files import open_file
 from tidemill.formats.jsonl import JsonLines
+from tidemill.formats.lines import TextLines
 from tidemill.formats.reader import Reader
-from tidemill.job.model import Source
+from tidemill.job.schemas import Source
 
 KINDS = dict.fromkeys((".csv", ".tsv", ".tab"), "delimited")
 KINDS |= dict.fromkeys((".json", ".jsonl", ".ndjson"), "jsonl") | {".parquet": "parquet"}
@@ -56,7 +57,7 @@ def split(whole: Part, length: int, size: int) -> list[Part]:
 
         with open_part(whole) as file:
             ranges = list(row_groups(file, size))
-    elif whole.kind == "jsonl" and not _is_gzip(whole.path):
+    elif whole.kind in ("jsonl", "lines") and not _is_gzip(whole.path):
         ranges = [(start, start + size) for start in range(0, length, size)]
     else:
         return [whole]
@@ -78,7 +79,7 @@ def open_part(part: Part) -> Iterator[IO[bytes]]:
 @contextmanager
 def read_part(source: Source, part: Part) -> Iterator[Reader]:
     """Open a part's raw records. An InputError in the block gains the file and the line."""
-    fields = [field for field in source.types if field not in part.constants]
+    fields = [field for field in source.declared if field not in part.constants]
     with open_part(part) as file:
         reader: Reader
         if part.kind == "parquet":
@@ -87,6 +88,8 @@ def read_part(source: Source, part: Part) -> Iterator[Reader]:
             reader = Parquet(file, source, fields, part.start, part.stop)
         elif part.kind == "jsonl":
             reader = JsonLines(file, fields, part.start, part.stop)
+        elif part.kind == "lines":
+            reader = TextLines(file, source, part.start, part.stop)
         else:
             reader = Delimited(file, source, fields)
         try:

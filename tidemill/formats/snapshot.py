@@ -9,8 +9,10 @@ import msgspec
 
 from tidemill.errors import InputError, unknown
 from tidemill.formats.files import Entry, entries, is_url, open_file
+from tidemill.formats.lines import is_text
 from tidemill.formats.parts import Part, kind_of, read_part, split, unzipped
-from tidemill.job.model import Job, Source
+from tidemill.job.model import Job
+from tidemill.job.schemas import Source
 from tidemill.protocol.change import Position, parse_position
 
 HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
@@ -46,7 +48,9 @@ class Snapshot:
         self._folder = Folder(location)
         self.files: list[tuple[Part, Entry]] = []
         problems = []
-        for source in job.sources.values():
+        for source in job.inputs.values():
+            if source.options.poll:
+                continue
             try:
                 files = list(source_files(source, self._find(source)))
                 _check_fields(source, [part for part, _ in files])
@@ -68,6 +72,8 @@ class Snapshot:
         return position
 
     def position(self, as_of: str | None) -> Position:
+        if not self._job.captured:
+            return 0, 0, 0
         if (position := self.given_position(as_of)) is None:
             raise InputError(
                 f"{self._folder.path} has no _as_of: give --as-of the log position of the first "
@@ -122,21 +128,22 @@ def source_files(source: Source, top: Entry) -> Iterator[tuple[Part, Entry]]:
             for name, is_partition, value in folders
             if is_partition and name.lower() in fields
         }
-        yield Part(source.name, entry.path, kind_of(entry.path), constants), entry
+        kind = "lines" if is_text(source) else kind_of(entry.path)
+        yield Part(source.name, entry.path, kind, constants), entry
 
 
 def _check_fields(source: Source, files: list[Part]) -> None:
     """Writers of JSON may leave nulls out, but a field that no record has is a mistake."""
-    seen: set[str] = set()
+    seen, needed = set[str](), source.declared
     for file in files:
         with read_part(source, file) as records:
-            for raw in records if file.kind == "jsonl" else islice(records, 1):
+            for raw in records if file.kind in ("jsonl", "lines") else islice(records, 1):
                 if isinstance(raw, dict):
                     seen |= raw.keys() | file.constants.keys()
-                if seen >= source.types.keys():
+                if seen.issuperset(needed):
                     return
     if seen:
-        missing = next(field for field in source.types if field not in seen)
+        missing = next(field for field in needed if field not in seen)
         raise InputError(f"{files[0].path}: {unknown('field', missing, seen)}")
 
 

@@ -10,7 +10,8 @@ from tidemill.errors import TidemillError, unknown
 from tidemill.executor import Executor
 from tidemill.job.code import Code
 from tidemill.job.document import Document, Where
-from tidemill.job.model import Source, Step, Table
+from tidemill.job.model import Step
+from tidemill.job.schemas import Source, Table
 from tidemill.job.spec import Pace, StepSpec
 from tidemill.job.subchains import Placed
 from tidemill.job.wiring import Shape, Wiring

@@ -48,9 +48,22 @@ def expand(value: Any) -> Any:
 
     def fill(match: re.Match[str]) -> str:
         if (found := os.environ.get(match[1]) or match[2]) is None:
-            raise TidemillError(f"the profile needs the environment variable {match[1]}")
+            raise TidemillError(f"the environment variable {match[1]} is not set")
         return found
 
     if isinstance(value, dict):
         return {name: expand(inner) for name, inner in value.items()}
     return re.sub(r"\$\{(\w+)(?::-([^}]*))?\}", fill, value) if isinstance(value, str) else value
+
+
+def without_secrets(error: Exception, settings: Any) -> str:
+    """Describe an error, leaving out whatever the settings took from the environment."""
+    text = str(getattr(error, "orig", error)).partition("\n")[0]
+    if isinstance(error, ModuleNotFoundError):
+        text = f"install {error.name}"
+    values = [os.environ.get(name, "") for name in re.findall(r"\$\{(\w+)", str(settings))]
+    # A library may quote a URL's password, path or query without the rest of it.
+    parts = [part for value in values for part in re.split(r"[/:@?&=\s]", value) if len(part) > 5]
+    for secret in filter(None, [*values, *parts]):
+        text = text.replace(secret, "***")
+    return text if isinstance(error, TidemillError) else f"{type(error).__name__}: {text}"

@@ -1,8 +1,10 @@
 """A YAML file that collects its mistakes, each with its line and column."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 from ruamel.yaml import YAML
@@ -30,6 +32,24 @@ class Document:
     def report(self, where: Where, message: str, *, at_key: bool = False) -> None:
         self._problems[*self._locate(where, at_key), message] = None
 
+    @contextmanager
+    def watching(self) -> Iterator[list[object]]:
+        """Give a list that, after the block, holds the mistakes that were reported in it."""
+        before, found = len(self._problems), list[object]()
+        yield found
+        found += list(self._problems)[before:]
+
+    @contextmanager
+    def catching(self, where: Where) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            self.report(where, str(error))
+
+    def section(self, name: str) -> dict[str, Any]:
+        found = self.data.get(name) if isinstance(self.data, dict) else None
+        return {str(key): value for key, value in found.items()} if isinstance(found, dict) else {}
+
     def validate(self, model: type[M], value: Any, where: Where = ()) -> M | None:
         """Return the value as the model, or report everything that stands in the way."""
         try:
@@ -39,7 +59,8 @@ class Document:
                 at = (*where, *(part for part in error["loc"] if part != "[key]"))
                 name = at[-1] if at else "the file"
                 if error["type"] == "extra_forbidden":
-                    known = _model_at(model, error["loc"][:-1]).model_fields
+                    fields = _model_at(model, error["loc"][:-1]).model_fields
+                    known = [field.alias or each for each, field in fields.items()]
                     self.report(at, unknown("option", name, known), at_key=True)
                 elif error["type"] == "missing":
                     self.report(at[:-1], f"{name!r} is missing", at_key=True)
@@ -83,6 +104,7 @@ def _parse(text: str) -> Any:
 def _model_at(model: Any, where: Where) -> Any:
     for part in where:
         inner = model.model_fields[part].annotation if part in model.model_fields else None
+        inner = next(iter(get_args(inner)), inner)  # of an optional one
         model = inner if hasattr(inner, "model_fields") else model
     return model
 

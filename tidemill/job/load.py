@@ -1,18 +1,22 @@
 """Read a job file, and report every mistake in it at once."""
 
+import graphlib
 import hashlib
 import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 from tidemill.errors import JobError, unknown
 from tidemill.job.chain import ChainChecker
 from tidemill.job.code import Code
-from tidemill.job.document import Document, Where
-from tidemill.job.model import Chain, Job, Source, Step, Table
-from tidemill.job.spec import JobSpec, SourceSpec, SubchainSpec, TableSpec
+from tidemill.job.document import Document
+from tidemill.job.layers import Layers
+from tidemill.job.model import Chain, Job, Step
+from tidemill.job.spec import JobSpec, ReceiverSpec, SubchainSpec
 from tidemill.job.subchains import lay_out
+from tidemill.job.variables import Variables
+
+TIMING = "time", "arrived", "lateness"
 
 
 def load_job(path: str | Path) -> Job:
@@ -20,92 +24,83 @@ def load_job(path: str | Path) -> Job:
     file = Path(path) / "job.yaml" if Path(path).is_dir() else Path(path)
     if not file.is_file():
         raise JobError(f"{file}: no such job file")
-    document = Document(file)
+    document, code = Document(file), Code(file.parent)
     spec = document.validate(JobSpec, document.data)
-    sources = {
-        name: _source(document, name, raw) for name, raw in _section(document.data, "sources")
+    layers = Layers(document)
+    variables = Variables(layers)
+    layers.check_all()
+    chains = _chains(document, code, layers)
+    _check_written(document, document.section("tables"), chains)
+    levels = _levels(document, layers, chains)
+    receivers = {
+        name: document.validate(ReceiverSpec, raw, ("receivers", name))
+        for name, raw in document.section("receivers").items()
     }
-    tables = {
-        name: _table(document, name, raw, sources)
-        for name, raw in _section(document.data, "tables")
-    }
-    code = Code(file.parent)
-    subchains = {
-        name: document.validate(SubchainSpec, raw, ("subchains", name))
-        for name, raw in _section(document.data, "subchains")
-    }
-    chains = {}
-    for root, raw in _section(document.data, "chains"):
-        if root not in sources:
-            document.report(("chains", root), unknown("source", root, sources), at_key=True)
-        if isinstance(raw, dict):
-            steps = dict(lay_out(document, subchains, raw, ("chains", root), {root: root}))
-            chains[root] = ChainChecker(document, code, sources, tables, root).check(steps)
-    _check_written(document, tables, chains)
+    if spec and not layers.tables:
+        document.report((), "the job writes nothing: give `tables`, `totals` or `variables`")
     data = _data_files(document, spec.files if spec else [])
     document.raise_problems()
 
     assert spec
-    checked = {name: source for name, source in sources.items() if source}
+    read = [step.read.source for steps in chains.values() for step in steps if step.read]
+    sources = {name: each for name in (*layers.inputs, *chains, *read) if (each := layers[name])}
     return Job(
         path=file.resolve(),
         name=spec.name,
         versions=spec.versions,
         epoch=spec.epoch,
-        sources=checked,
-        tables={name: table for name, table in tables.items() if table},
-        chains={root: Chain(checked[root], steps) for root, steps in chains.items()},
+        sources=sources,
+        tables={name: table for name, table in layers.tables.items() if table},
+        chains={root: Chain(sources[root], steps) for root, steps in chains.items()},
         logic=_digest(spec, code, data),
         files=(file.resolve(), *code.paths, *data),
         imports=frozenset(code.imports | set(spec.requires)),
+        levels=levels,
+        shards=spec.shards,
+        nodes=variables.nodes,
+        absences=variables.absences,
+        receivers={name: receiver for name, receiver in receivers.items() if receiver},
     )
 
 
-def _section(data: Any, name: str) -> Iterable[tuple[str, Any]]:
-    section = data.get(name) if isinstance(data, dict) else None
-    return [(str(k), v) for k, v in section.items()] if isinstance(section, dict) else ()
+def _chains(document: Document, code: Code, layers: Layers) -> dict[str, tuple[Step, ...]]:
+    subchains = {
+        name: document.validate(SubchainSpec, raw, ("subchains", name))
+        for name, raw in document.section("subchains").items()
+    }
+    declared = {name: layers.tables[name] for name in document.section("tables")}
+    chains: dict[str, tuple[Step, ...]] = {}
+    for root, raw in document.section("chains").items():
+        if root not in layers:
+            document.report(("chains", root), unknown("source", root, layers), at_key=True)
+        if isinstance(raw, dict):
+            steps = dict(lay_out(document, subchains, raw, ("chains", root), {root: root}))
+            chains[root] = ChainChecker(document, code, layers, declared, root).check(steps)
+    for root, more in layers.steps.items():
+        chains[root] = tuple(sorted([*chains.get(root, ()), *more], key=lambda step: step.round))
+    return chains
 
 
-def _source(document: Document, name: str, raw: Any) -> Source | None:
-    spec = document.validate(SourceSpec, raw, ("sources", name))
-    if spec and _is_key(document, ("sources", name), spec.key, spec.fields):
-        return Source(name, spec)
-    return None
-
-
-def _table(
-    document: Document, name: str, raw: Any, sources: Mapping[str, Source | None]
-) -> Table | None:
-    where = "tables", name
-    if not (spec := document.validate(TableSpec, raw, where)):
-        return None
-    if spec.row_per not in sources:
-        document.report((*where, "row_per"), unknown("source", spec.row_per, sources))
-    if not (root := sources.get(spec.row_per)):
-        return None
-    start = ", ".join(f"{field}: {root.types[field].name}" for field in root.key.fields)
-    if not spec.key and not spec.fields.keys() >= set(root.key.fields):
-        message = f"a row needs the key of {root.name}: add {start}, or name its fields in `key`"
-        document.report((*where, "fields"), message)
-    elif _is_key(document, where, spec.key or root.key.fields, spec.fields):
-        table = Table(name, spec, root)
-        if table.key.classes[: len(root.key.classes)] == root.key.classes:
-            return table
-        document.report((*where, "key"), f"the key must begin with that of {root.name} ({start})")
-    return None
-
-
-def _is_key(
-    document: Document, where: Where, key: Iterable[str], fields: Mapping[str, str]
-) -> bool:
-    valid = True
-    for index, field in enumerate(key):
-        if fields.get(field, "json") == "json":
-            missing = unknown("field", field, fields)
-            message = f"the json field {field!r} cannot be a key" if field in fields else missing
-            document.report((*where, "key", index), message)
-            valid = False
-    return valid
+def _levels(
+    document: Document, layers: Layers, chains: Mapping[str, Iterable[Step]]
+) -> list[list[str]]:
+    written = ((step.table, root) for root, steps in chains.items() for step in steps)
+    writers = {table: root for table, root in written if table not in layers.inputs}
+    sorter = graphlib.TopologicalSorter[str]()
+    for root, steps in chains.items():
+        read = [root, *(step.read.source for step in steps if step.read)]
+        sorter.add(root, *(writers[name] for name in read if name in writers))
+    try:
+        sorter.prepare()
+    except graphlib.CycleError as error:
+        cycle = " -> ".join(error.args[1])
+        message = f"these chains read each other's tables, or their own: {cycle}"
+        document.report(("chains", error.args[1][0]), message, at_key=True)
+    levels = []
+    while ready := sorter.get_ready():
+        levels.append(list(ready))
+        sorter.done(*ready)
+    return levels
 
 
 def _check_written(
@@ -116,15 +111,11 @@ def _check_written(
     named = {
         str(step["table"])
         for steps in (
-            *(steps for _, steps in _section(document.data, "chains")),
-            *(
-                s.get("steps")
-                for _, s in _section(document.data, "subchains")
-                if isinstance(s, dict)
-            ),
+            *document.section("chains").values(),
+            *(s.get("steps") for s in document.section("subchains").values() if type(s) is dict),
         )
         for step in (steps.values() if isinstance(steps, dict) else ())
-        if isinstance(step, dict) and "table" in step
+        if isinstance(step, dict) and "table" in step and step.get("use") == "put"
     }
     for name in set(tables) - written - named if named <= set(tables) else ():
         message = f"no step writes {name!r}; add {{use: put, input: ..., table: {name}}}"
@@ -145,7 +136,10 @@ def _data_files(document: Document, patterns: Iterable[str]) -> list[Path]:
 
 def _digest(spec: JobSpec, code: Code, data: Iterable[Path]) -> str:
     fields = {name: source["fields"] for name, source in spec.sources.items()}
-    steps = [spec.chains, spec.subchains]
+    steps: list[object] = [spec.chains, spec.subchains]
+    timing = {name: [each.get(o) for o in TIMING] for name, each in spec.sources.items()}
+    rules = {name: rule | {"send": None} for name, rule in spec.rules.items()}
+    steps += [timing, spec.totals, spec.variables, rules]
     text = json.dumps([fields, spec.tables, steps, sorted(code.texts.items())], default=str)
     digest = hashlib.sha256(text.encode())
     for path in data:

@@ -1,31 +1,18 @@
 """A job that has passed its checks."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from tidemill.errors import TidemillError, unknown
 from tidemill.executor import Executor
-from tidemill.job.spec import Pace, SourceSpec, TableSpec
-from tidemill.schema import Schema
-
-
-class Source(Schema):
-    def __init__(self, name: str, spec: SourceSpec) -> None:
-        super().__init__(spec.fields, spec.key)
-        self.name = name
-        self.upstream = spec.table or name
-        self.options = spec
-
-
-class Table(Schema):
-    def __init__(self, name: str, spec: TableSpec, root: Source) -> None:
-        super().__init__(spec.fields, spec.key or root.key.fields)
-        self.name = name
-        self.root = root
-        self.layout = spec.layout
-        self.salt = spec.salt
+from tidemill.job.aggregates import Aggregates
+from tidemill.job.expression import Expression
+from tidemill.job.schemas import Source, Table
+from tidemill.job.spec import AbsenceSpec, Pace, ReceiverSpec, RuleSpec
+from tidemill.schema import Key, Record
 
 
 @dataclass(frozen=True)
@@ -37,6 +24,8 @@ class Read:
     children: bool
     own: bool
     """It always asks with the root's own key, so a change finds its root without a link."""
+    follow: bool = True
+    """A change to what it read builds the root again."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +59,72 @@ class Chain:
         return list(dict.fromkeys(step.read for step in self.steps if step.read))
 
 
+@dataclass(frozen=True, eq=False)
+class Node:
+    """Something that is worked out for each key, whenever a window ends."""
+
+    name: str
+    key: Key
+    every: int
+    lateness: int
+    reads: tuple[tuple[str, int], ...]
+    """Each node that it reads, and how far back."""
+
+
+@dataclass(frozen=True, eq=False)
+class Log(Node):
+    """A source's events, by key and period."""
+
+    source: Source
+    keys: Callable[[Record], list[bytes]]
+
+
+@dataclass(frozen=True, eq=False)
+class Window(Node):
+    log: Log
+    size: int
+    where: Expression | None
+    values: Aggregates
+
+
+@dataclass(frozen=True)
+class Reference:
+    text: str
+    variable: str
+    back: int
+    field: str
+    default: int | None
+    """Its value where the variable has no row."""
+
+
+@dataclass(frozen=True, eq=False)
+class Formula(Node):
+    references: Mapping[str, Reference]
+    """By the names that stand for them in the expressions."""
+    values: Mapping[str, Expression]
+
+
+@dataclass(frozen=True, eq=False)
+class Rule(Formula):
+    options: RuleSpec
+    revision: str
+
+    @property
+    def memory(self) -> int:
+        """How far back its hits and alerts still matter."""
+        return max(self.options.within or 0, self.options.cooldown)
+
+
+@dataclass(frozen=True, eq=False)
+class Absence:
+    name: str
+    options: AbsenceSpec
+    revision: str
+    lateness: int
+    chain: Chain
+    """Gives an alert for each root that nothing has followed so far."""
+
+
 @dataclass(frozen=True)
 class Job:
     path: Path
@@ -77,6 +132,7 @@ class Job:
     versions: str
     epoch: int
     sources: dict[str, Source]
+    """The declared ones, and the tables that serve as sources."""
     tables: dict[str, Table]
     chains: dict[str, Chain]
     logic: str
@@ -84,6 +140,42 @@ class Job:
     files: tuple[Path, ...]
     imports: frozenset[str]
     """The top-level modules from elsewhere that its executors come from or import."""
+    levels: list[list[str]] = field(default_factory=list)
+    """The roots of the chains. A chain reads only what those of earlier levels write."""
+    shards: int = 1
+    nodes: dict[str, Node] = field(default_factory=dict)
+    """Each comes after those that it reads."""
+    absences: dict[str, Absence] = field(default_factory=dict)
+    receivers: dict[str, ReceiverSpec] = field(default_factory=dict)
+
+    @cached_property
+    def inputs(self) -> dict[str, Source]:
+        return {name: source for name, source in self.sources.items() if not source.is_table}
+
+    @cached_property
+    def events(self) -> dict[str, Source]:
+        return {name: source for name, source in self.inputs.items() if source.is_event}
+
+    @cached_property
+    def captured(self) -> dict[str, Source]:
+        """The sources that have a snapshot and a log of changes."""
+        return {n: s for n, s in self.inputs.items() if not (s.is_event or s.options.poll)}
+
+    @cached_property
+    def mirrored(self) -> set[str]:
+        """Events that only variables read need no mirror."""
+        read = {read.source for chain in self.chains.values() for read in chain.reads}
+        return (self.sources.keys() - self.events.keys()) | self.chains.keys() | read
+
+    @property
+    def is_timed(self) -> bool:
+        return bool(self.events or self.absences)
+
+    @property
+    def is_flat(self) -> bool:
+        """Each row follows from one root, and from the mirrors of captured sources."""
+        is_grouped = any(table.group for table in self.tables.values())
+        return len(self.captured) == len(self.sources) and not (is_grouped or self.absences)
 
     @property
     def indexes(self) -> list[tuple[str, tuple[str, ...]]]:
@@ -91,10 +183,14 @@ class Job:
         reads = (read for chain in self.chains.values() for read in chain.reads)
         return sorted({(read.source, read.fields) for read in reads if read.children})
 
-    def source(self, name: str) -> Source:
-        if name not in self.sources:
-            raise TidemillError(unknown("source", name, self.sources))
-        return self.sources[name]
+    def source(self, name: str, events: bool | None = False) -> Source:
+        """Return a declared source: of events, of rows, or, with None, of either."""
+        if name not in self.inputs:
+            raise TidemillError(unknown("source", name, self.inputs))
+        if events not in (None, self.inputs[name].is_event):
+            remedy = "rows: use upsert" if events else "events: use emit"
+            raise TidemillError(f"{name} is a source of {remedy}")
+        return self.inputs[name]
 
     def table(self, name: str) -> Table:
         if name not in self.tables:

@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 
 from tidemill.errors import unknown
 from tidemill.job.document import Document, Where
-from tidemill.job.model import Read, Source, Table
+from tidemill.job.model import Read
+from tidemill.job.schemas import Source, Table
 from tidemill.types import Type
 
 T = TypeVar("T")
@@ -40,7 +41,10 @@ class Wiring:
     params: dict[str, Any]
     """`wire` may add to these, and `init` gets the result."""
     read: Read | None = field(default=None, init=False)
-    """If set, `execute` returns keys (a tuple, None, or a list of such), and rows flow on."""
+    """If set, `execute` returns keys (a tuple, None, or a list of such), and rows flow on.
+
+    If the executor has a method `found(keys, rows)`, its result flows on in their place.
+    """
     table: str | None = field(default=None, init=False)
     """If set, what `execute` returns is written there."""
 

@@ -14,13 +14,14 @@ from pymysqlreplication.constants import NONE_SOURCE
 
 from tidemill.errors import InputError
 from tidemill.formats.event import Message
-from tidemill.job.model import Source
+from tidemill.job.schemas import Source
 from tidemill.mysql import snapshot, statements
 from tidemill.mysql.server import Server, failover, log_end
 from tidemill.mysql.values import ENCODER, json_text, spell
 from tidemill.protocol.state import State
 from tidemill.stream.feed import Batch, Feed, Input
 from tidemill.stream.restarts import snapshot_position
+from tidemill.times import now_ms
 
 HEARTBEAT_S = 0.05
 BATCH_S = 0.5
@@ -53,7 +54,7 @@ class BinlogFeed(Feed):
     def __init__(self, input: Input, state: State) -> None:
         super().__init__(msgspec.structs.replace(input, format="debezium"), state)
         self._server = Server(input, state)
-        self._sources = list(state.job.sources.values())
+        self._sources = list(state.job.captured.values())
         self._row = f"position/{state.reader_id()}/binlog".encode()
         self._safe = self._start()
         """The end of the last whole transaction, as (file number, offset)."""
@@ -74,8 +75,10 @@ class BinlogFeed(Feed):
                     raise ConnectionError
                 if isinstance(each, event.HeartbeatLogEvent):
                     self._safe = self._here()  # transactions reach the binlog whole
+                    self._times[""] = now_ms()
                     break
                 messages += self._messages(each)
+                self._times[""] = each.timestamp * 1000  # other tables' events count too
                 if self.input.until_idle and self._end and self._safe >= self._end:
                     break
         except InputError as error:

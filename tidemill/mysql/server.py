@@ -10,7 +10,7 @@ import pymysql
 
 from tidemill.errors import InputError, unknown
 from tidemill.job.conf import expand
-from tidemill.job.model import Source
+from tidemill.job.schemas import Source
 from tidemill.protocol.state import State
 from tidemill.stream.feed import Input
 

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from tidemill.errors import InputError
-from tidemill.job.model import Source
+from tidemill.job.schemas import Source
 from tidemill.mysql.server import Server, log_end, quoted
 from tidemill.mysql.values import ENCODER, spell
 from tidemill.protocol.state import State
@@ -22,8 +22,8 @@ log = logging.getLogger("tidemill")
 
 def copy(input: Input, state: State, folder: Path) -> Iterator[Counter[str]]:
     """Yield the figures so far after each range of keys."""
-    server, sources = Server(input, state), state.job.sources.values()
-    rows = dict.fromkeys(state.job.sources, 0)
+    server, sources = Server(input, state), state.job.captured.values()
+    rows = dict.fromkeys(state.job.captured, 0)
     with server.connect() as cursor:
         server.check(cursor)
         for source in sources:

@@ -2,14 +2,17 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
 
 from tidemill.errors import StepError, TidemillError
+from tidemill.events.waits import Waits
 from tidemill.job.conf import Tuning
 from tidemill.job.model import Chain, Job
+from tidemill.job.schemas import Table
 from tidemill.protocol.cache import Cache
+from tidemill.protocol.groups import GroupOutput
 from tidemill.protocol.letters import DeadLetters, RootLetter
 from tidemill.protocol.mirror import PREFIX_BYTES, Mirror, newest
 from tidemill.protocol.output import Output
@@ -35,6 +38,9 @@ class Builder:
         self._tuning = tuning
         self._cache = cache
         self._view: View | None = None
+        self.lease_ms = int(tuning.lease_s * 1000)
+        self.quiet_until = 0
+        """Set in a replay, to the time of its start. It sends no alert that is due by then."""
 
     def build_roots(self, source: str, roots: Mapping[bytes, str]) -> None:
         """Build these roots. Each has the place of the change that reached it, for messages."""
@@ -64,8 +70,8 @@ class Builder:
         """Work out the output of these mirror rows, leaving out those that a step fails on."""
         root, floor = chain.root, floors[chain.root.name]
         values = {row[PREFIX_BYTES:]: newest(cells, floor) for row, cells in rows.items()}
-        tables = [table for table in self._job.tables.values() if table.root is root]
-        outputs = [Output(self.state, table, values) for table in tables]
+        tables = dict.fromkeys(step.table for step in chain.steps if step.table)
+        outputs = [self._output(self._job.tables[name], values) for name in tables]
         try:
             self.runners[root.name].run(
                 {key: root.unpack(value) for key, value in values.items() if value},
@@ -84,10 +90,19 @@ class Builder:
             ]
         return outputs
 
+    def write_rows(self, table: Table, rows: Mapping[bytes, Cells], ticket: int) -> None:
+        self._store.replace(table.name, rows, ticket)
+        self.counts["written"] += sum(map(bool, rows.values()))
+
     def close(self) -> None:
         with ExitStack() as stack:
             for runner in self.runners.values():
                 stack.callback(runner.close)
+
+    def _output(self, table: Table, roots: Iterable[bytes]) -> Output:
+        if table.name in self._job.absences:
+            return Waits(table, roots)
+        return (GroupOutput if table.group else Output)(table, roots)
 
     def _build(
         self, chain: Chain, read: Callable[[], dict[bytes, Cells]], places: Mapping[bytes, str]
@@ -107,12 +122,12 @@ class Builder:
             expiry = time.time() + self._tuning.lease_s
             ticket = self._store.ticket(self.state.table)
             rows = read()
-            self._view = self.state.view()
-            outputs = self.compute(chain, rows, self._view.floors, reject)
+            view = self._view = self.state.view()
+            outputs = self.compute(chain, rows, view.floors, reject)
             # HBase forgets a delete in the end, and a very old ticket could bring the row back.
             if time.time() < expiry:
                 for output in outputs:
-                    self.counts.update(output.write(ticket))
+                    output.write(self, ticket, view)
                 if self.letters.budget:
                     self.letters.remove_roots(
                         chain.root.name, {k for o in outputs for k in o.owned}

@@ -1,7 +1,9 @@
 """A change to one row of a source, and the version that orders it."""
 
+import hashlib
 import re
 import struct
+import zlib
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from datetime import timedelta
@@ -11,9 +13,10 @@ from typing import Any
 import msgspec
 
 from tidemill.errors import InputError
-from tidemill.job.model import Source
+from tidemill.job.schemas import EVENT_ID, Source
 from tidemill.limits import MAX_RECORD_BYTES, TOO_LARGE
 from tidemill.schema import pack
+from tidemill.times import END_OF_TIME, from_ms, to_ms
 from tidemill.types import EPOCH, TYPES
 
 Position = tuple[int, int, int]
@@ -54,6 +57,37 @@ def patch(source: Source, raw: Mapping[str, Any], version: bytes, place: str = "
     """Change the fields that `raw` has, and keep the others."""
     record = {field: value for field, value in source.read(raw).items() if field in raw}
     return Change(source.name, source.key.of(record), version, PARTIAL + _packed(record), place)
+
+
+def event(
+    source: Source, raw: Mapping[str, Any], epoch: int, place: str = "", arrived_ms: int = 0
+) -> Change:
+    """Of two events with one id, the first to arrive has the higher version."""
+    options, record = source.options, source.read(raw)
+    if (time := record[options.time or ""]) is None:
+        raise InputError(f"the event lacks its time, {options.time!r}")
+    if not options.id:
+        content = [record[field] for field in source.declared if field != options.arrived]
+        record[EVENT_ID] = hashlib.blake2b(_packed({"": content}), digest_size=16).hexdigest()
+    if options.arrived and record[options.arrived] is None:
+        ms = arrived_ms or to_ms(time)
+        record[options.arrived] = ms if source.types[options.arrived].python is int else from_ms(ms)
+    happened, arrived = source.times(record)
+    if not (0 <= happened < END_OF_TIME and 0 <= arrived < END_OF_TIME):
+        raise InputError("an event's times lie between 1970 and 9999; an int counts milliseconds")
+    value = _packed(record)
+    at = _VERSION.pack(epoch, END_OF_TIME - arrived, 0, zlib.crc32(value), AFTER_EVERY_RUN)
+    return Change(source.name, source.key.of(record), at, value, place)
+
+
+def arrival(change: Change) -> int:
+    """Return when an event arrived."""
+    return END_OF_TIME - int.from_bytes(change.version[2:10])
+
+
+def ticket_version(epoch: int, ticket: int, expires: bool = False) -> bytes:
+    """The version of a row that no log orders. An expiry beats all repeats of its event."""
+    return version(epoch, (END_OF_TIME + 1 if expires else 0, ticket, 0))
 
 
 def _packed(record: Mapping[str, Any]) -> bytes:

@@ -33,6 +33,8 @@ class MessageLetter(Letter, frozen=True):
     format: str
     offset: int
     epoch: int
+    origin: tuple[str, ...] = ()
+    time_ms: int = 0
 
 
 class RecordLetter(Letter, frozen=True):

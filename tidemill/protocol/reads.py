@@ -59,7 +59,7 @@ class PageReader:
         # Link first: a change that this read misses is then sure to find the root.
         links: dict[bytes, list[bytes]] = {}
         for read, asked in self._asked.items():
-            if not read.own:
+            if read.follow and not read.own:
                 start = link_prefix(self._chain, read)
                 links |= {start + row[PREFIX_BYTES:]: roots for row, roots in asked.items()}
         if links:

@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 
 from tidemill.errors import InputError, StoreError, unknown
-from tidemill.job.model import Table
+from tidemill.job.schemas import ENTRIES, Table
 from tidemill.limits import MAX_KEY_BYTES, MAX_RECORD_BYTES, TOO_LARGE
-from tidemill.schema import Record, convert
+from tidemill.schema import Key, Record, Schema, convert
 from tidemill.stores import Cells, Store
 from tidemill.types import TYPES, to_json
 
@@ -46,8 +46,11 @@ class Rows:
 
     def root(self, row: bytes) -> bytes | None:
         """Return the packed key of the root that a row key names, if it can name one."""
-        row = row[len(SALT % 0) :] if self.table.salt else row
-        key, parts = self.table.root.key, [row]
+        return self.packed(row, self.table.root.key)
+
+    def packed(self, row: bytes, key: Key) -> bytes | None:
+        """Read a row key as the table's key, or as one that begins it."""
+        parts = [row := row[len(SALT % 0) :] if self.table.salt else row]
         if len(self.table.key.fields) > 1:
             escaped = re.findall(rb"((?:\\.|[^|\\])*)\|", row + b"|", re.DOTALL)
             parts = [re.sub(rb"\\(.)", rb"\1", part, flags=re.DOTALL) for part in escaped]
@@ -61,7 +64,9 @@ class Rows:
         if not record.keys() <= self._spellings.keys():
             extra = next(name for name in record if name not in self.table.types)
             raise InputError(unknown(f"field in {self.table.name}", extra, self.table.types))
-        if self.table.layout == "json":
+        if self.table.entry:
+            cells = {b"%03d" % n: to_json(each) for n, each in enumerate(record[ENTRIES])}
+        elif self.table.layout == "json":
             cells = {
                 JSON_CELL: to_json({n: self._typed(n, record.get(n)) for n in self._spellings})
             }
@@ -77,12 +82,11 @@ class Rows:
 
     def record(self, cells: Cells) -> Record:
         try:
+            if entry := self.table.entry:
+                entries = [_from_json(entry, cells[rank]) for rank in sorted(cells)]
+                return {f: entries[0][f] for f in self.table.key.fields} | {ENTRIES: entries}
             if self.table.layout == "json":
-                raw = msgspec.json.decode(cells[JSON_CELL])
-                return {
-                    name: raw.get(name) if kind is JSON else convert(name, kind, raw.get(name))
-                    for name, _, kind in self._columns
-                }
+                return _from_json(self.table, cells[JSON_CELL])
             return {
                 name: kind.from_text(cells[column]) if column in cells else None
                 for name, column, kind in self._columns
@@ -109,3 +113,11 @@ class Rows:
         # Unlike input, a step's text in a json field is a JSON string.
         kind = self.table.types[name]
         return value if kind is JSON else convert(name, kind, value)
+
+
+def _from_json(schema: Schema, text: bytes) -> Record:
+    raw = msgspec.json.decode(text)
+    return {
+        name: raw.get(name) if kind is JSON else convert(name, kind, raw.get(name))
+        for name, kind in schema.types.items()
+    }

@@ -41,7 +41,7 @@ class Reader(Protocol):
 class Runner:
     def __init__(self, chain: Chain) -> None:
         self.chain = chain
-        self._executors: dict[str, Executor] = {}
+        self._executors: dict[tuple[str, ...], Executor] = {}
         self._cleanups = ExitStack()
         self.watch: Callable[[Mapping[str, Column]], None] | None = None
         """Called with all the values of each run."""
@@ -62,13 +62,17 @@ class Runner:
                 if step.read:
                     keys = [at[0] for at in column.lineages]
                     asking = reader.ask(step.read, keys, column.values)
-                    waiting.append((step.read, column, self._each(step, column.lineages, asking)))
+                    waiting.append((step, column, self._each(step, column.lineages, asking)))
                 elif step.table:
                     keys = [at[0] for at in column.lineages]
                     self._each(step, column.lineages, map(puts[step.table], keys, column.values))
             reader.fetch()
-            for read, column, tokens in waiting:
-                column.values[:] = reader.answer(read, tokens)
+            for step, column, tokens in waiting:
+                assert step.read
+                answers = reader.answer(step.read, tokens)
+                if answers and (found := getattr(self._executor(step), "found", None)):
+                    answers = self._each(step, column.lineages, map(found, column.values, answers))
+                column.values[:] = answers
         if self.watch:
             self.watch(columns)
 
@@ -147,15 +151,15 @@ class Runner:
         return loop
 
     def _executor(self, step: Step) -> Executor:
-        if step.name not in self._executors:
+        if step.outputs not in self._executors:
             with self._blaming(step):
                 executor = step.create()
                 if step.pace:
                     self._loop.settle(None)  # opened first, so that it closes last
                 self._settle(executor.init(dict(step.params)))  # type: ignore[func-returns-value]
-            self._executors[step.name] = executor
+            self._executors[step.outputs] = executor
             self._cleanups.callback(self._clean_up, step, executor)
-        return self._executors[step.name]
+        return self._executors[step.outputs]
 
     def _clean_up(self, step: Step, executor: Executor) -> None:
         with self._blaming(step):

@@ -2,19 +2,22 @@
 
 import hashlib
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import msgspec
 
 from tidemill.errors import StoreError, TidemillError
-from tidemill.job.model import Job
+from tidemill.job.model import Job, Log
 from tidemill.protocol.change import VERSION_BYTES
 from tidemill.stores import Cells, Store
+from tidemill.times import now_ms, span_text
 
 FORMAT = b"1"
 ROW = b"job"
+HORIZON = b"horizon:"
 STAMP_BYTES = 2 + VERSION_BYTES
+REMEDIES = {"`versions`": "raise `epoch`", "`shards`": "put it back"}
 
 
 def prefix(kind: bytes, *names: str) -> bytes:
@@ -38,6 +41,8 @@ class View(NamedTuple):
     """Goes before a version, to make the stamp of a mirror cell."""
     floors: dict[str, bytes]
     """By source, the stamp below which a cell counts as absent."""
+    horizons: dict[str, int]
+    """By source of events, or `table NAME`, the time before which its rows have expired."""
 
 
 class State:
@@ -68,7 +73,7 @@ class State:
             raise TidemillError(
                 "another version of the job has taken over the store: restart with it"
             )
-        return View(stored.generation.to_bytes(2), self._floors(cells))
+        return View(stored.generation.to_bytes(2), self._floors(cells), _horizons(cells))
 
     def floors(self) -> dict[str, bytes]:
         return self._floors(self._cells())
@@ -105,6 +110,20 @@ class State:
         self.store.put(self.table, {ROW: {start + stamp: b"" for start in starts}})
         lower = [name for name in old if name[-STAMP_BYTES:] < stamp]
         self.store.delete(self.table, {ROW: lower})
+
+    def raise_horizons(self, horizons: Mapping[str, int]) -> None:
+        """As with floors, each is a cell of its own. It holds the time at which it was raised."""
+        names = (HORIZON + name.encode() + at.to_bytes(8) for name, at in horizons.items())
+        self.store.put(self.table, {ROW: dict.fromkeys(names, b"%d" % now_ms())})
+
+    def settled_horizons(self, before: int) -> dict[str, int]:
+        """Return the horizons as they stood at a time, and forget those that stood earlier."""
+        cells = {n: at for n, at in self._cells().items() if n.startswith(HORIZON)}
+        settled = _horizons(cells := {name: at for name, at in cells.items() if int(at) < before})
+        kept = {HORIZON + name.encode() + at.to_bytes(8) for name, at in settled.items()}
+        if lower := cells.keys() - kept:
+            self.store.delete(self.table, {ROW: lower})
+        return settled
 
     def reader_id(self) -> str:
         """Name the input positions that belong to this state. A new generation reads afresh."""
@@ -143,10 +162,15 @@ class State:
         for what, key in self._ours.keys.items():
             if stored.keys.get(what, key) != key:
                 change = f"{what} has changed from {stored.keys[what]} to {key}"
-                remedy = "raise `epoch`" if what.startswith("`versions`") else "give it a new name"
+                remedy = REMEDIES.get(what.partition(" ")[0], "give it a new name")
                 raise TidemillError(f"{change}: {remedy}, or use a new store")
         if self._ours.epoch < stored.epoch:
             raise TidemillError(f"the store is at epoch {stored.epoch}: set that in the job file")
+
+
+def _horizons(cells: Cells) -> dict[str, int]:
+    names = (name.removeprefix(HORIZON) for name in sorted(cells) if name.startswith(HORIZON))
+    return {name[:-8].decode(): int.from_bytes(name[-8:]) for name in names}
 
 
 def _decode(cells: Cells) -> Fingerprint | None:
@@ -159,12 +183,23 @@ def _fingerprint(job: Job) -> Fingerprint:
 
     holds = [f"epoch {job.epoch}"]
     keys = {f"`versions` of epoch {job.epoch}": job.versions}
-    for name, source in job.sources.items():
+    for name, source in job.inputs.items():
         holds.append(f"source {name} from {source.upstream}")
+        if source.is_event:
+            options = source.options
+            holds += [f"each event of {name}"] * (name in job.mirrored)
+            holds.append(
+                f"{name} by {options.time}, with {span_text(options.lateness)} of lateness "
+                f"by {options.arrived or options.time}"
+            )
         holds += [f"{name}.{field} as {kind.name}" for field, kind in source.types.items()]
         parts = zip(source.key.fields, source.key.classes, strict=True)
         keys[f"the key of source {name}"] = listed(f"{f}: {c.__name__}" for f, c in parts)
-    holds += [f"the children of {source} by {listed(fields)}" for source, fields in job.indexes]
+    indexes = ((source, fields) for source, fields in job.indexes if source in job.inputs)
+    holds += [f"the children of {source} by {listed(fields)}" for source, fields in indexes]
+    if logs := [node.name for node in job.nodes.values() if isinstance(node, Log)]:
+        holds += logs
+        keys["`shards`"] = str(job.shards)
     for name, table in job.tables.items():
         classes = listed(kind.__name__ for kind in table.key.classes)
         salt = f" with salt {table.salt}" if table.salt else ""

@@ -6,15 +6,19 @@ from itertools import islice
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from tidemill.errors import InputError
+from tidemill.events.intake import Intake
 from tidemill.job.conf import Tuning
 from tidemill.job.model import Chain, Job
+from tidemill.job.schemas import Table
 from tidemill.protocol.builder import Builder
 from tidemill.protocol.cache import Cache, renew_tokens
 from tidemill.protocol.change import EVERY_KEY, PARTIAL, Change, collapse
 from tidemill.protocol.fanouts import FanOuts
 from tidemill.protocol.flights import Flight
+from tidemill.protocol.layers import as_changes, as_items
 from tidemill.protocol.letters import PatchLetter
 from tidemill.protocol.mirror import Garbage, accepted, newest
+from tidemill.protocol.queue import Queue
 from tidemill.protocol.reads import link_prefix
 from tidemill.protocol.state import View
 from tidemill.stores import Cells, Store
@@ -56,6 +60,10 @@ class Writer(Builder):
         self._flight = Flight(self.state)
         reads = (read for chain in job.chains.values() for read in chain.reads)
         self._looked_up = {read.source for read in reads if not (read.children or read.own)}
+        self._queues: dict[str, Queue] = {}
+        self._intake = Intake(self)
+        self.is_in_pass = False
+        """A later pass will build every root of the next layer, so none need be built now."""
 
     def apply(
         self, changes: Iterable[Change], await_earlier: Callable[[], None] = lambda: None
@@ -68,7 +76,8 @@ class Writer(Builder):
         changes, lowest = list(changes), {name: floor[2:] for name, floor in view.floors.items()}
         fresh = [c for c in changes if c.version >= lowest[c.source]]
         with self._flight.under_way():
-            doubtful = self._apply(collapse(c for c in fresh if c.key != EVERY_KEY), view)
+            kept = self.admit([change for change in fresh if change.key != EVERY_KEY])
+            doubtful = self._apply(collapse(kept), view)
             for change in fresh:
                 if change.key == EVERY_KEY:
                     self._truncate(change, view.generation)
@@ -79,7 +88,28 @@ class Writer(Builder):
 
     def finish(self) -> None:
         """Do all that changes have left for later."""
-        self.fanouts.finish(self._tuning.page_rows)
+        for _ in self._job.levels:  # a fan-out may leave another in the next layer
+            self.fanouts.finish(self._tuning.page_rows)
+
+    def admit(self, changes: list[Change]) -> list[Change]:
+        """Hand events to the variables, and return the changes that the mirrors should get."""
+        return self._intake.take(changes) if self._job.events else changes
+
+    def pass_on(self, changes: list[Change]) -> None:
+        """Apply changes that Tidemill made itself, one to a row."""
+        view = self._view = self._view or self.state.view()
+        if self.is_in_pass:
+            self.prune(self.absorb(changes, view).garbage)
+        else:
+            self._apply(changes, view)
+
+    def write_rows(self, table: Table, rows: Mapping[bytes, Cells], ticket: int) -> None:
+        super().write_rows(table, rows, ticket)
+        if rows and table.publish:
+            queue = self._queues.setdefault(table.publish, Queue(self._store, table.publish))
+            queue.write(as_items(table, rows, ticket))
+        if rows and (source := self._job.sources.get(table.name)) and source.is_table:
+            self.pass_on(as_changes(table, rows, self._job.epoch, ticket))
 
     def absorb(self, changes: list[Change], view: View) -> Absorbed:
         """Write changes to the mirrors and the child indexes."""
@@ -137,7 +167,7 @@ class Writer(Builder):
             keys = causes[read.source, read.fields if read.children else None]
             if read.own:
                 direct.append(keys)
-            else:
+            elif read.follow:
                 start = link_prefix(chain, read)
                 linked |= {start + key: place for key, place in keys.items()}
         for link, roots in (

@@ -49,7 +49,10 @@ class Driver:
     def input(self, location: str, format: str = "debezium", until_idle: bool = False) -> Input:
         if format not in FORMATS:
             raise TidemillError(unknown("format", format, FORMATS))
-        location = location if is_url(location) else str(Path(location).resolve())
+        if not location and not all(each.options.poll for each in self.state.job.inputs.values()):
+            raise TidemillError("give --input: only a job whose sources are all polled needs none")
+        if location and not is_url(location):
+            location = str(Path(location).resolve())
         sections = {"kafka": self.conf.kafka, "mysql": self.conf.mysql}
         settings = sections.get(location.partition(":")[0], {})
         return Input(location, format, until_idle, settings, self.tuning.error_budget)

@@ -16,6 +16,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from tidemill import plugins
+from tidemill.errors import InputError
 from tidemill.formats.files import Entry, is_url
 from tidemill.formats.parts import kind_of
 from tidemill.job.model import Job
@@ -56,7 +57,14 @@ def pack(job: Job, store: str, extras: Iterable[str]) -> Path:
 def extras_for(files: Sequence[Entry]) -> list[str]:
     """Name the extras of Tidemill that a task needs to read these files."""
     remote = ["hdfs" for file in files if is_url(file.path)]
-    return [*remote, *("parquet" for file in files if kind_of(file.path) == "parquet")]
+    return [*remote, *("parquet" for file in files if _is_parquet(file))]
+
+
+def _is_parquet(file: Entry) -> bool:
+    try:
+        return kind_of(file.path) == "parquet"
+    except InputError:
+        return False  # a log, which may have any name
 
 
 def _with_dependencies(wanted: list[Requirement]) -> Iterator[metadata.Distribution]:

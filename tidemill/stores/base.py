@@ -57,6 +57,9 @@ class Store(ABC):
     ) -> Iterator[tuple[bytes, list[bytes]]]:
         """Yield each set's key with its first `limit` members above `after`, if it has any."""
 
+    def compact(self, table: str, before: int) -> None:  # noqa: B027
+        """Forget which rows `replace` removed under older tickets, unless the store does itself."""
+
     def probe(self) -> None:  # noqa: B027
         """Raise StoreError at once if the store is out of reach, where other calls would wait."""
 

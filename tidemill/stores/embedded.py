@@ -15,6 +15,7 @@ from tidemill.errors import StoreError
 from tidemill.stores.base import Cells, Store
 
 T = TypeVar("T")
+COMPACTED_AT_ONCE = 10_000
 
 # A row is stored as (ticket, cells). One that `replace` removed stays, to turn older tickets away.
 _pack = msgspec.msgpack.Encoder().encode
@@ -166,6 +167,19 @@ class EmbeddedStore(Store):
         for key in keys:
             if members := self._read(table, partial(read, key), sets=True):
                 yield key, members
+
+    def compact(self, table: str, before: int) -> None:
+        def sweep(start: bytes, cursor: Any) -> bytes:
+            page = list(islice(cursor, COMPACTED_AT_ONCE)) if cursor.set_range(start) else []
+            for key, value in page:
+                ticket, cells = _head(value)
+                if ticket < before and bytes(cells) == _pack({}):
+                    cursor.pop(key)
+            return page[-1][0] + b"\0" if page else b""
+
+        start = self._read(table, lambda cursor: cursor.first() and cursor.key())
+        while start:
+            start = self._database.run(table, partial(sweep, start), write=True, sets=False)
 
     def close(self) -> None:
         with _databases_lock:

@@ -39,6 +39,10 @@ class Buffer:
     def is_behind(self) -> bool:
         return sum(self._taken.values()) >= self._tuning.page_rows
 
+    @property
+    def is_closed(self) -> bool:
+        return self._closing
+
     def put(self, lanes: Mapping[int, Sequence[Change]], then: Callable[[], object] | None) -> None:
         size = min(self._tuning.batch_records, self._tuning.buffer_records)
         parcels = [

@@ -1,8 +1,10 @@
 """Where a stream's changes come from."""
 
+import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable
+from time import sleep
 from typing import Any, NamedTuple
 
 import msgspec
@@ -11,7 +13,7 @@ from tidemill import plugins
 from tidemill.errors import InputError
 from tidemill.formats.event import Message
 from tidemill.formats.messages import Decoder, WrongFormat
-from tidemill.protocol.change import Change, split_version
+from tidemill.protocol.change import Change, arrival, split_version
 from tidemill.protocol.letters import DeadLetters, MessageLetter
 from tidemill.protocol.state import State
 from tidemill.stream.restarts import Restarted, Restarts
@@ -24,6 +26,11 @@ class Input(msgspec.Struct, frozen=True):
     settings: dict[str, Any] = {}
     """The feed's section of the profile, with its ${NAMES} still to be filled in."""
     error_budget: int = 0
+
+    @property
+    def name(self) -> str:
+        """Its location, without any user or password."""
+        return re.sub(r"(?<=://).*@", "", self.location)
 
 
 class Batch(NamedTuple):
@@ -44,12 +51,24 @@ class Feed(ABC):
         self._letters = DeadLetters(state, input.error_budget)
         self._restarts = Restarts(state)
         self._error: InputError | None = None
+        self.carried: set[str] = set()
+        """The sources that it has given changes of."""
+        self._times: dict[str, int] = {}
+        """By partition, a time before which all that arrived has been given."""
 
     def poll(self, limit: int) -> Batch | None:
         """Return up to about `limit` messages' changes, waiting briefly. None ends the feed."""
         if self._error:
             raise self._error
         return self._poll(limit)
+
+    def partitions(self) -> list[str]:
+        """Name all of the input's partitions, whoever reads them."""
+        return [""]
+
+    def progress(self) -> dict[str, int]:
+        """Say how far this reader has got in each of its partitions, by time of arrival."""
+        return dict(self._times)
 
     @abstractmethod
     def _poll(self, limit: int) -> Batch | None: ...
@@ -60,9 +79,16 @@ class Feed(ABC):
     def _decode(self, messages: Iterable[Message], commit: Callable[[], None] | None) -> Batch:
         """Messages before one that stops the stream are applied, but not committed."""
         changes: list[Change] = []
+        is_timed, times = self._state.job.is_timed, dict[str, int]()
         try:
             for message in messages:
-                changes += self._changes(message)
+                made, time = self._changes(message)
+                changes += made
+                if is_timed and made:
+                    self.carried.add(made[0].source)
+                    # The least, in case the arrivals are only roughly in order.
+                    times[message.partition] = min(time, times.get(message.partition, time))
+            self._times |= times
         except InputError as error:
             self._error = InputError(f"{message.place}: {error}")
             return Batch(changes)
@@ -80,28 +106,53 @@ class Feed(ABC):
 
         return Batch(changes, commit and then)
 
-    def _changes(self, message: Message) -> list[Change]:
+    def _changes(self, message: Message) -> tuple[list[Change], int]:
+        """Also returns when the message arrived."""
+        changes, time = list[Change](), message.time_ms
         try:
-            changes = [
-                change
-                for event, made in self._decoder.decode(message)
-                if self._restarts.is_current(event, split_version(made[0].version)[1])
-                for change in made
-            ]
+            if sources := self._decoder.event_sources(message.origin):
+                changes = self._decoder.events(sources, message)
+                time = arrival(changes[0]) if changes else time
+            else:
+                for event, made in self._decoder.decode(message):
+                    if self._restarts.is_current(event, split_version(made[0].version)[1]):
+                        changes += made
+                        time = event.time_ms if type(event.time_ms) is int else time
         except (Restarted, WrongFormat):
             raise
         except InputError as error:
-            origin = self.input.format, message.offset, self._state.job.epoch
-            self._letters.add(
-                MessageLetter(message.place, "decode", str(error), message.data, *origin), error
-            )
+            self._letters.add(self._letter(message, error), error)
             self.counts["rejected"] += 1
-            return []
+            return [], time
         self.counts["skipped"] += not changes
-        return changes
+        return changes, time
+
+    def _letter(self, message: Message, error: InputError) -> MessageLetter:
+        how = message.data, self.input.format, message.offset, self._state.job.epoch
+        if not self._decoder.event_sources(message.origin):
+            return MessageLetter(message.place, "decode", str(error), *how)
+        return MessageLetter(
+            message.place, "decode", str(error), *how, message.origin, message.time_ms
+        )
+
+
+class NoFeed(Feed):
+    """For a job whose sources are all polled."""
+
+    def partitions(self) -> list[str]:
+        return []
+
+    def _poll(self, limit: int) -> Batch | None:
+        sleep(0.1)
+        return None if self.input.until_idle else Batch([])
+
+    def close(self) -> None:
+        pass
 
 
 def feed_class(input: Input) -> type[Feed]:
+    if not input.location:
+        return NoFeed
     scheme, is_url, _ = input.location.partition("://")
     kind: type[Feed] = plugins.load("feed", scheme if is_url else "file")
     return kind

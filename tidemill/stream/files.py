@@ -4,6 +4,7 @@ import glob
 import hashlib
 import logging
 import os
+import re
 import time
 import zlib
 from functools import partial
@@ -18,6 +19,7 @@ from tidemill.formats.jsonl import read_json
 from tidemill.limits import MAX_BATCH_BYTES, MAX_RECORD_BYTES
 from tidemill.protocol.state import State
 from tidemill.stream.feed import Batch, Feed, Input
+from tidemill.times import now_ms
 
 IDLE_S = 0.02
 CHECKED_BYTES = 1024
@@ -40,6 +42,9 @@ class Tail:
         self.path = path
         self.mark = mark
         self.unfinished = False
+        # As in request.jsonl, request-0717.log or request/part-0.
+        stem = path.name.partition(".")[0]
+        self._origin = stem, re.sub(r"[-_]\d.*", "", stem), path.parent.name
         self._file: IO[bytes] | None = None
         self._drained: tuple[int, int, int] | None = None
 
@@ -97,7 +102,7 @@ class Tail:
         file.seek(0, os.SEEK_END)  # drops what was buffered
         file.seek(self.mark.offset)
         offset, lines, _, earlier, in_long_line = msgspec.structs.astuple(self.mark)
-        messages: list[Message] = []
+        messages, name = list[Message](), str(self.path)
         self.unfinished = False
         while len(messages) < limit and offset < self.mark.offset + MAX_BATCH_BYTES:
             line = file.readline(MAX_RECORD_BYTES + 1)
@@ -106,9 +111,10 @@ class Tail:
                 self.unfinished = bool(line)
                 break
             # The start of a line past the limit stands for it, and a blank for each further piece.
-            place = f"{self.path}:{lines + 1}"
+            place = f"{name}:{lines + 1}"
             if line:
-                messages.append(Message(b"" if in_long_line else line, place, earlier + lines + 1))
+                data, number = b"" if in_long_line else line, earlier + lines + 1
+                messages.append(Message(data, place, number, self._origin, 0, name))
             offset, lines = offset + len(line), lines + ended
             in_long_line = not ended and (too_long or in_long_line)
             if not ended:  # a writer may end the line between two reads
@@ -137,13 +143,19 @@ class FileFeed(Feed):
             raise InputError(f"{self._path}: no such file or folder")
         self._reader = state.reader_id()
         self._tails: dict[Path, Tail] = {}
+        self._listed: list[Tail] = []
+
+    def progress(self) -> dict[str, int]:
+        return {"": min((self._times.get(str(t.path), 0) for t in self._listed), default=0)}
 
     def _poll(self, limit: int) -> Batch | None:
         try:
-            for tail in self._list():
+            now, self._listed = now_ms(), self._list()
+            for tail in self._listed:
                 if lines := tail.read(limit):
                     messages = [each for each in lines if each.data.strip(b" \t\r\n\xef\xbb\xbf")]
                     return self._decode(messages, partial(self._commit, tail.path, tail.mark))
+                self._times[str(tail.path)] = now
                 if tail.path != self._path:
                     tail.close()  # a folder may hold more files than a process may keep open
         except OSError as error:
@@ -167,7 +179,10 @@ class FileFeed(Feed):
     def _list(self) -> list[Tail]:
         paths = [self._path]
         if self._path.is_dir():
-            paths = sorted(p for p in self._path.iterdir() if p.name[0] not in "._" and p.is_file())
+            events = {source.upstream.lower() for source in self._state.job.events.values()}
+            inner = (p for p in self._path.iterdir() if p.name.lower() in events and p.is_dir())
+            found = (path for folder in (self._path, *inner) for path in folder.iterdir())
+            paths = sorted(path for path in found if path.name[0] not in "._" and path.is_file())
         if new := {self._row(path): path for path in paths if path not in self._tails}:
             stored = self._state.store.get(self._state.table, new)
             for row, path in new.items():

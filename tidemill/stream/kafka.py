@@ -10,13 +10,21 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaException, TopicPartition
+from confluent_kafka import (
+    OFFSET_BEGINNING,
+    OFFSET_END,
+    Consumer,
+    KafkaError,
+    KafkaException,
+    TopicPartition,
+)
 
 from tidemill.errors import InputError
 from tidemill.formats.event import Message
 from tidemill.job.conf import expand
 from tidemill.protocol.state import State
 from tidemill.stream.feed import Batch, Feed, Input
+from tidemill.times import now_ms
 
 WAIT_S = 15
 IDLE_S = 0.1
@@ -65,6 +73,11 @@ class KafkaFeed(Feed):
         try:
             cluster = self._consumer.list_topics(timeout=WAIT_S)
             self._prefix = f"position/{reader}/{cluster.cluster_id}/"
+            self._partitions = [
+                f"{topic}[{number}]"
+                for topic in set(self._topics) & cluster.topics.keys()
+                for number in cluster.topics[topic].partitions
+            ]
             self._ends = self._find_ends(cluster.topics)
             self._consumer.subscribe(self._topics, on_assign=self._assign)
         except KafkaException as error:
@@ -74,6 +87,22 @@ class KafkaFeed(Feed):
         except BaseException:
             self.close()
             raise
+
+    def partitions(self) -> list[str]:
+        return self._partitions
+
+    def progress(self) -> dict[str, int]:
+        """Silence may mean that the broker is out of reach, so ask it where each partition ends."""
+        now, ours = now_ms(), self._consumer.assignment()
+        asked = [TopicPartition(each.topic, each.partition, OFFSET_END) for each in ours]
+        with suppress(KafkaException):
+            for end in self._consumer.offsets_for_times(asked, 1) if asked else ():
+                if not end.error and 0 <= end.offset <= self._read.get(
+                    (end.topic, end.partition), -1
+                ):
+                    self._times[f"{end.topic}[{end.partition}]"] = now
+        names = (f"{each.topic}[{each.partition}]" for each in ours)
+        return {name: self._times[name] for name in names if name in self._times}
 
     def _poll(self, limit: int) -> Batch | None:
         if not (first := self._consumer.poll(IDLE_S)):
@@ -92,8 +121,9 @@ class KafkaFeed(Feed):
             elif error:
                 reached[partition] = offset  # past any transaction markers
             else:
-                place = "{}[{}]@{}".format(*partition, offset)
-                messages.append(Message(each.value() or b"null", place, offset))
+                name, origin = "{}[{}]".format(*partition), partition[:1]
+                data, time = each.value() or b"null", max(0, each.timestamp()[1])
+                messages.append(Message(data, f"{name}@{offset}", offset, origin, time, name))
                 reached[partition] = offset + 1
         self._read |= reached
         return self._decode(messages, partial(self._commit, reached))
@@ -129,6 +159,7 @@ class KafkaFeed(Feed):
 
     def _assign(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
         stored = self._stored()
+        self._times.clear()
         for each in partitions:
             each.offset = stored.get((each.topic, each.partition), OFFSET_BEGINNING)
         consumer.assign(partitions)

@@ -5,12 +5,14 @@ from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
 
-from tidemill.errors import InputError, StepError
+from tidemill.errors import InputError, StoreError, TidemillError
 from tidemill.formats.event import Message
 from tidemill.formats.jsonl import read_json
+from tidemill.formats.lines import is_text, read_line
 from tidemill.formats.messages import Decoder
 from tidemill.job.conf import Tuning
-from tidemill.protocol.change import upsert
+from tidemill.job.model import Job
+from tidemill.protocol.change import Change, event, ticket_version, upsert
 from tidemill.protocol.letters import (
     DeadLetters,
     Letter,
@@ -39,7 +41,9 @@ def replay(state: State, fixed: Mapping[str, bytes]) -> tuple[Counter[str], list
             try:
                 _replay(writer, letter, fixed.get(letter.id))
                 writer.finish()
-            except (InputError, StepError) as error:
+            except StoreError:
+                raise
+            except TidemillError as error:
                 errors.append(f"{letter.id}: {error}")
             else:
                 letters.remove([letter.id])
@@ -51,17 +55,31 @@ def _replay(writer: Writer, letter: Letter, fixed: bytes | None) -> None:
     job = writer.state.job
     match letter:
         case MessageLetter():
-            message = Message(fixed or letter.data, letter.place, letter.offset)
-            decoded = Decoder(job, letter.format, letter.epoch).decode(message)
-            writer.apply(change for _, changes in decoded for change in changes)
-        case RecordLetter() if letter.source in job.sources:
-            if not isinstance(raw := read_json(fixed or letter.data), dict):
-                raise InputError("expected the record as one JSON object")
-            # Just above the row that stood in for it. Runs are even, so no dump has this version.
-            version = letter.version[:-1] + bytes([letter.version[-1] | 1])
-            writer.apply([upsert(job.sources[letter.source], raw, version, letter.place)])
+            how = letter.place, letter.offset, letter.origin, letter.time_ms
+            message, decoder = (
+                Message(fixed or letter.data, *how),
+                Decoder(job, letter.format, letter.epoch),
+            )
+            if letter.origin:
+                writer.apply(decoder.events(decoder.event_sources(letter.origin), message))
+            else:
+                writer.apply(change for _, made in decoder.decode(message) for change in made)
+        case RecordLetter() if letter.source in job.inputs:
+            writer.apply([_record(job, letter, fixed or letter.data)])
         case PatchLetter() if letter.change.source in job.sources:
             if letter.generation == writer.state.view().generation:
                 writer.apply([letter.change])
         case RootLetter() if letter.source in job.chains:
             writer.build_roots(letter.source, {letter.key: ""})
+
+
+def _record(job: Job, letter: RecordLetter, data: bytes) -> Change:
+    source = job.sources[letter.source]
+    raw = read_line(source, data) if is_text(source) and data[:1] != b"{" else read_json(data)
+    if not isinstance(raw, dict):
+        raise InputError("expected the record as one JSON object")
+    if source.is_event:
+        return event(source, raw, job.epoch, letter.place)
+    # Just above the row that stood in for it. Runs are even, so no dump has this version.
+    at = letter.version or ticket_version(job.epoch, 0)  # any poll's row is newer
+    return upsert(source, raw, at[:-1] + bytes([at[-1] | 1]), letter.place)

@@ -10,6 +10,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Self
 
+from tidemill.events.duties import Duties
+from tidemill.events.progress import Progress
 from tidemill.job.conf import Tuning
 from tidemill.job.model import Job
 from tidemill.protocol import change
@@ -21,10 +23,12 @@ from tidemill.run.crew import Crew
 from tidemill.stores import Store
 from tidemill.stream.buffer import Buffer
 from tidemill.stream.dispatch import HOT, Dispatcher
+from tidemill.times import now_ms
 
 HOT_PAUSE_S = 0.1
 """Between a hot key's batches, so that its repeats gather and collapse."""
 CHORES_S = 1
+OWN_INPUT = "a Worker"
 
 
 class Worker:
@@ -52,8 +56,18 @@ class Worker:
             threading.Thread(target=self._work, args=pair, daemon=True)
             for pair in zip(duties, self._writers, strict=True)
         ]
+        self._progress = Progress(State(job, store))
+        self._duties = Duties(job, store, self._tuning, self._buffer.fail)
         for thread in self._threads:
             thread.start()
+
+    def emit(self, source: str, record: Mapping[str, Any]) -> None:
+        """Add an event."""
+        self.submit([change.event(self._job.source(source, events=True), record, self._job.epoch)])
+
+    def advance(self, time_ms: int) -> None:
+        """Say that every event that arrived before this time has been emitted, so windows close."""
+        self.submit([], partial(self._progress.save, OWN_INPUT, {"": time_ms}, self._job.events))
 
     def upsert(self, source: str, record: Mapping[str, Any], position: str | int) -> None:
         """Insert or update a row. Of two changes to one row, the higher position wins."""
@@ -68,13 +82,24 @@ class Worker:
         self._buffer.put(self._dispatcher.deal(changes), then)
 
     def flush(self) -> None:
-        """Return once every change so far is in the tables."""
+        """Return once every change so far, and every window that has closed, is in the tables."""
         self._buffer.flush()
         self._finish_chores()
+        if self._progress.slowest():
+            self._duties.finish(now_ms())
+            self._finish_chores()
+
+    def end(self, input: str, time_ms: int) -> None:
+        """Say that an input has been read to its end, as that stood at a time."""
+        self._buffer.flush()
+        self._finish_chores()
+        self._progress.release(input)
+        self._duties.finish(time_ms)
 
     @property
     def counts(self) -> Counter[str]:
-        return sum((Counter(dict(writer.counts)) for writer in self._writers), Counter())
+        each = [*(writer.counts for writer in self._writers), *self._duties.counts]
+        return sum((Counter(dict(counts)) for counts in each), Counter())
 
     def close(self, *, finish: bool = True) -> None:
         """Write what is buffered, and clean up. Without `finish`, fan-outs wait in the store."""
@@ -85,6 +110,7 @@ class Worker:
             if finish:
                 self._finish_chores()
         finally:
+            self._duties.close()
             self._calls.put(False)
             self._threads[-1].join()
             if self._crew:
@@ -95,8 +121,12 @@ class Worker:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *error: object) -> None:
-        self.close()
+    def __exit__(self, error: object, *more: object) -> None:
+        try:
+            if not error and not self._buffer.is_closed:
+                self.end(OWN_INPUT, now_ms())
+        finally:
+            self.close()
 
     def _version(self, position: str | int) -> bytes:
         return change.version(self._job.epoch, change.parse_position(position, self._job.versions))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from tidemill.job.model import Job
 from tidemill.schema import Record
+from tidemill.times import from_ms
 
 CHANGES = 12
 
@@ -30,10 +31,15 @@ class Delivery(NamedTuple):
 def make(job: Job, rows: Mapping[str, Sequence[Record]], dice: random.Random) -> list[Delivery]:
     """Insert the rows, change them, and then shuffle, repeat and crash the deliveries."""
     given = [(source, row, False) for source in rows for row in rows[source]]
-    changes = [*given, *_changes(job, rows, dice)]
+    # What a lookup does not follow has parity only if it is there first, and stays the same.
+    still = {read.source for c in job.chains.values() for read in c.reads if not read.follow}
+    given.sort(key=lambda each: (each[0] in job.events, each[0] not in still))
+    changing = {name: rows[name] for name in rows if name not in still and name not in job.events}
+    changes = [*given, *_changes(job, changing, dice), *_repeats(job, rows, dice)]
     history = [Delivery(number, *change) for number, change in enumerate(changes, 1)]
     # Mostly the given rows come first, so that the changes have something to change.
-    first = len(given) if dice.random() < 0.7 else 0
+    leading = changing.keys() | still if dice.random() < 0.7 else still
+    first = sum(source in leading and source not in job.events for source, _, _ in given)
     rest = history[first:] + dice.sample(history, min(len(history), 3))
     dice.shuffle(rest)
     del history[first:]
@@ -50,7 +56,7 @@ def _changes(
 ) -> Iterator[tuple[str, Record, bool]]:
     """A field only takes values that it has in some given row, so the rows stay plausible."""
     current = {source: [dict(row) for row in rows[source]] for source in rows if rows[source]}
-    for _ in range(CHANGES):
+    for _ in range(CHANGES if current else 0):
         source = dice.choice(list(current))
         key, other = job.sources[source].key.fields, dice.choice(rows[source])
         row, kind = (
@@ -64,6 +70,19 @@ def _changes(
             field = dice.choice(others if kind == "update" and others else key)
             row[field] = other[field]
             yield source, dict(row), False
+
+
+def _repeats(
+    job: Job, rows: Mapping[str, Sequence[Record]], dice: random.Random
+) -> Iterator[tuple[str, Record, bool]]:
+    """Some events arrive a second time, in time or late."""
+    for name, source in job.events.items():
+        given, field = rows.get(name, ()), source.options.arrived
+        for row in dice.sample(given, min(len(given), 3)) if field else ():
+            arrived = source.times(source.read(row))[1]
+            arrived += dice.randint(1, 2 * source.options.lateness + 1)
+            is_int = source.types[field or ""].python is int
+            yield name, {**row, field or "": arrived if is_int else from_ms(arrived)}, False
 
 
 def shrink(history: list[Delivery], fails: Callable[[list[Delivery]], bool]) -> list[Delivery]:

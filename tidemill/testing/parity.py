@@ -11,13 +11,14 @@ from typing import Any
 import time_machine
 
 from tidemill.errors import InputError, StepError
+from tidemill.events.clock import Clock
 from tidemill.formats.parts import read_part
 from tidemill.formats.snapshot import Snapshot
 from tidemill.job import load_job
 from tidemill.job.code import forget_modules
 from tidemill.job.conf import Tuning
 from tidemill.job.model import Job
-from tidemill.protocol.change import Change, collapse, delete, upsert, version
+from tidemill.protocol.change import Change, collapse, delete, event, upsert, version
 from tidemill.protocol.rows import Rows
 from tidemill.protocol.runner import Column
 from tidemill.protocol.writer import Writer
@@ -26,6 +27,7 @@ from tidemill.stores import Cells
 from tidemill.stores.memory import MemoryStore
 from tidemill.testing.histories import Delivery, make, shrink
 from tidemill.testing.sandbox import read_row
+from tidemill.times import END_OF_TIME
 
 ROWS_FROM_A_FOLDER = 30
 LATER = timedelta(days=400, hours=7, minutes=11, seconds=13)
@@ -46,7 +48,9 @@ def check_parity(
     __tracebackhide__ = True
     loaded, dice = load_job(job), random.Random(seed)
     given = _from_folder(loaded, str(rows)) if isinstance(rows, str | Path) else rows
-    records = {name: [read_row(loaded.source(name), row) for row in given[name]] for name in given}
+    records = {
+        name: [read_row(loaded.source(name, None), row) for row in given[name]] for name in given
+    }
     if not any(records.values()):
         raise InputError("check_parity needs some rows")
     written = 0
@@ -95,6 +99,8 @@ class _Run:
         return writer
 
     def change(self, delivery: Delivery) -> Change:
+        if delivery.source in self.job.events:
+            return event(self.job.events[delivery.source], delivery.row, self.job.epoch)
         at = version(self.job.epoch, (0, delivery.position, 0))
         return (delete if delivery.is_delete else upsert)(
             self.job.sources[delivery.source], delivery.row, at
@@ -120,12 +126,15 @@ def _stream(path: Path, history: list[Delivery]) -> _Run:
             changes, run.store.calls_left = list(map(run.change, batch)), crash
             try:
                 writer.apply(changes)
+                if crash:  # the windows close too early, as they would on a disordered input
+                    _fire(writer)
             except _Crash:
                 writer.close()
                 writer = run.writer()
                 writer.apply(changes)
         run.store.calls_left = None
         writer.finish()
+        _fire(writer)
     finally:
         run.store.calls_left = None
         writer.close()
@@ -135,17 +144,21 @@ def _stream(path: Path, history: list[Delivery]) -> _Run:
 def _dump(path: Path, history: list[Delivery]) -> _Run:
     with time_machine.travel(datetime.now(UTC) + LATER):
         run = _Run(path)
-        snapshot = [change for change in collapse(map(run.change, history)) if change.value]
+        changes = list(map(run.change, history))
         with closing(run.writer()) as writer:
-            generation = writer.state.view().generation
-            writer.mirror.write(snapshot, generation)
-            writer.mirror.index(
-                ((c.source, c.key, {generation + c.version: c.value}) for c in snapshot), {}
-            )
-            for root, chain in run.job.chains.items():
+            writer.is_in_pass = True
+            writer.pass_on([change for change in collapse(writer.admit(changes)) if change.value])
+            for root in (root for level in run.job.levels for root in level):
                 start = writer.mirror.prefixes[root]
-                list(writer.build_range(chain, start, start + b"\xff"))
+                list(writer.build_range(run.job.chains[root], start, start + b"\xff"))
+            writer.is_in_pass = False
+            _fire(writer)
     return run
+
+
+def _fire(writer: Writer) -> None:
+    for _ in Clock(writer).fire(END_OF_TIME, range(writer.state.job.shards)):
+        writer.finish()
 
 
 def _compare(path: Path, history: list[Delivery]) -> tuple[str, int]:
@@ -169,31 +182,32 @@ def _compare(path: Path, history: list[Delivery]) -> tuple[str, int]:
                 problem = (
                     f"{place}, cell {field!r}: streamed {left[field]!r}, dumped {right[field]!r}"
                 )
-            return (
-                f"{problem}\n{_blame(streamed, dumped, table.root.name, Rows(table).root(key))}",
-                0,
-            )
+            own = [(table.root.name, Rows(table).root(key) or b"")] if table.is_per_root else []
+            return f"{problem}\n{_blame(streamed, dumped, own or list(dumped.values))}", 0
     return "", compared
 
 
-def _blame(streamed: _Run, dumped: _Run, root: str, key: bytes | None) -> str:
-    ours, theirs = (run.values.get((root, key or b""), {}) for run in (streamed, dumped))
-    for step in dumped.job.chains[root].steps:
-        if any(ours.get(name) != theirs.get(name) for name in step.outputs):
-            return (
-                f"Step {step.name!r} gave different results for the same inputs. Does it read the "
-                "clock or chance, or keep state between records?"
-            )
+def _blame(streamed: _Run, dumped: _Run, roots: list[tuple[str, bytes]]) -> str:
+    for root in roots:
+        ours, theirs = (run.values.get(root, {}) for run in (streamed, dumped))
+        for step in dumped.job.chains[root[0]].steps:
+            if any(ours.get(name) != theirs.get(name) for name in step.outputs):
+                return (
+                    f"Step {step.name!r} gave different results for the same inputs. Does it read "
+                    "the clock or chance, or keep state between records?"
+                )
     return "No step's results differ."
 
 
 def _from_folder(job: Job, folder: str) -> dict[str, list[Record]]:
-    rows: dict[str, list[Record]] = {name: [] for name in job.sources}
+    rows: dict[str, list[Record]] = {name: [] for name in job.inputs}
     for part, _ in Snapshot(job, folder).files:
         source = job.sources[part.source]
         with read_part(source, part) as records:
             for raw in islice(records, ROWS_FROM_A_FOLDER - len(rows[source.name])):
                 if not isinstance(raw, dict):
                     raise raw.error
-                rows[source.name].append({f: (raw | part.constants).get(f) for f in source.types})
+                rows[source.name].append(
+                    {f: (raw | part.constants).get(f) for f in source.declared}
+                )
     return rows

@@ -7,16 +7,18 @@ from typing import Any, Self
 
 from tidemill import plugins
 from tidemill.errors import InputError, unknown
+from tidemill.events.clock import Clock
 from tidemill.job import load_job
 from tidemill.job.code import as_executor
 from tidemill.job.conf import Tuning
-from tidemill.job.model import Source
-from tidemill.protocol.change import Change, delete, upsert, version
+from tidemill.job.schemas import Source
+from tidemill.protocol.change import Change, delete, event, upsert, version
 from tidemill.protocol.loop import Loop
 from tidemill.protocol.rows import Rows
 from tidemill.protocol.writer import Writer
 from tidemill.schema import Record
 from tidemill.stores.memory import MemoryStore
+from tidemill.times import END_OF_TIME
 
 
 def run_executor(executor: Any, /, *inputs: Any, **params: Any) -> Any:
@@ -56,11 +58,20 @@ class Sandbox:
         self._writer = Writer(self._job, self._store, Tuning())
         self._writer.state.join()
         self._offsets = count(1)
-        self._apply(self._upsert(name, row) for name in rows for row in rows[name])
+        self._apply(self._change(name, row, None) for name in rows for row in rows[name])
 
     def upsert(self, source: str, *rows: Mapping[str, Any]) -> None:
         """Insert rows, or replace those with the same keys."""
-        self._apply(self._upsert(source, row) for row in rows)
+        self._apply(self._change(source, row, False) for row in rows)
+
+    def emit(self, source: str, *events: Mapping[str, Any]) -> None:
+        """Add events."""
+        self._apply(self._change(source, row, True) for row in events)
+
+    def advance(self, time_ms: int = END_OF_TIME) -> None:
+        """Say that all events that arrived before this time are in, so that windows close."""
+        for _ in Clock(self._writer).fire(time_ms, range(self._job.shards)):
+            self._writer.finish()
 
     def delete(self, source: str, *key: Any) -> None:
         """Delete the row whose key has these values."""
@@ -91,8 +102,10 @@ class Sandbox:
         self._writer.apply(changes)
         self._writer.finish()
 
-    def _upsert(self, name: str, row: Mapping[str, Any]) -> Change:
-        source = self._job.source(name)
+    def _change(self, name: str, row: Mapping[str, Any], is_event: bool | None) -> Change:
+        source = self._job.source(name, is_event)
+        if source.is_event:
+            return event(source, read_row(source, row), self._job.epoch)
         return upsert(source, read_row(source, row), self._version())
 
     def _version(self) -> bytes:

@@ -10,7 +10,8 @@ import msgspec
 
 from tidemill.errors import StepError
 from tidemill.job.conf import Tuning
-from tidemill.job.model import Chain, Table
+from tidemill.job.model import Chain
+from tidemill.job.schemas import Table
 from tidemill.protocol.builder import Builder
 from tidemill.protocol.rows import JSON_CELL, Rows
 from tidemill.protocol.state import State
@@ -57,7 +58,7 @@ class Comparer:
         """Find the rows of these mirror rows that are missing or different."""
         expected, failures = self._expected(chain, rows)
         for name, wanted in expected.items():
-            yield from _differences(
+            yield from differences(
                 self._live.job.tables[name], wanted, self._live.store.get(name, wanted), wanted
             )
             for error in failures:
@@ -75,7 +76,7 @@ class Comparer:
         expected, failures = self._expected(chain, rows)
         failed = {error.key for error in failures}
         keys = [key for key in keys if roots[key] not in failed]
-        return _differences(
+        return differences(
             table, expected[table.name], self._live.store.get(table.name, keys), keys
         )
 
@@ -104,7 +105,7 @@ class Comparer:
         return expected, failures
 
 
-def _differences(
+def differences(
     table: Table,
     expected: Mapping[bytes, Cells],
     stored: Mapping[bytes, Cells],

@@ -15,13 +15,13 @@ from tidemill.dump import passes
 from tidemill.dump.load import Load
 from tidemill.errors import TidemillError
 from tidemill.formats.snapshot import Snapshot
-from tidemill.protocol.builder import Builder
 from tidemill.protocol.change import snapshot_version
 from tidemill.protocol.fanouts import ABANDONED_S, pending
 from tidemill.protocol.flights import under_way
 from tidemill.protocol.mirror import PREFIX_BYTES, ROWS_PER_CUT
 from tidemill.protocol.rows import Rows
 from tidemill.protocol.state import State
+from tidemill.protocol.writer import Writer
 from tidemill.run.board import Board, Stopped
 from tidemill.run.driver import Driver
 from tidemill.stores import open_store
@@ -56,25 +56,29 @@ class Verification:
             raise TidemillError(f"a {dump.command} is unfinished: let it end, or run it again")
         state.join()
         with ExitStack() as stack:
-            check, snapshot = Check(random.getrandbits(62)), None
-            if self.input:
-                snapshot = stack.enter_context(passes.open_snapshot(self.driver, self.input))
-                check = self._load(snapshot, check.run, stack)
-            stack.callback(self._clean_up, check)
-            comparer = stack.enter_context(closing(Comparer(state, check)))
-            spans = {span.name: span.encode() for span in self._spans(comparer, check)}
-            self.counts += self.driver.run("verify", check.run, spans)
-            for suspects in tasks.saved(state, check):
-                self._confirm(comparer, check, suspects)
-            if self.repair and self.counts["wrong"] and snapshot:
-                passes.load(self.driver, snapshot, self.as_of, allow_deletes=False)
-            for wrong in tasks.saved(state, check):
-                left = self._mend(comparer, wrong) if self.repair else wrong
-                names = {each.name for each in left}
-                self.counts["repaired"] += len(wrong) - len(left)
-                for each in wrong:
-                    report(each, each.name not in names)
+            self._verify(report, stack)
         return self.counts
+
+    def _verify(self, report: Callable[[Difference, bool], None], stack: ExitStack) -> None:
+        state = self.driver.state
+        check, snapshot = Check(random.getrandbits(62)), None
+        if self.input:
+            snapshot = stack.enter_context(passes.open_snapshot(self.driver, self.input))
+            check = self._load(snapshot, check.run, stack)
+        stack.callback(self._clean_up, check)
+        comparer = stack.enter_context(closing(Comparer(state, check)))
+        spans = {span.name: span.encode() for span in self._spans(comparer, check)}
+        self.counts += self.driver.run("verify", check.run, spans)
+        for suspects in tasks.saved(state, check):
+            self._confirm(comparer, check, suspects)
+        if self.repair and self.counts["wrong"] and snapshot:
+            passes.load(self.driver, snapshot, self.as_of, allow_deletes=False)
+        for wrong in tasks.saved(state, check):
+            left = self._mend(comparer, wrong) if self.repair else wrong
+            names = {each.name for each in left}
+            self.counts["repaired"] += len(wrong) - len(left)
+            for each in wrong:
+                report(each, each.name not in names)
 
     def _load(self, snapshot: Snapshot, run: int, stack: ExitStack) -> Check:
         """Load the snapshot into a store of its own."""
@@ -83,20 +87,24 @@ class Verification:
             snapshot.position(self.as_of) if self.repair else snapshot.given_position(self.as_of)
         )
         passes.check_floor(live, position or END_OF_LOG)
-        if self.driver.container.is_remote and not self.scratch:
-            raise TidemillError("on a cluster, --input needs --scratch: an unused HBase prefix")
-        location = self.scratch or stack.enter_context(
-            tempfile.TemporaryDirectory(prefix="tidemill-")
-        )
-        state = State(live.job, stack.enter_context(open_store(location)))
-        if state.stored():
-            raise TidemillError(f"{location} is in use: give --scratch an unused store")
-        state.join()
+        state = self._open_scratch(stack)
         stamp = live.view().generation + snapshot_version(live.job.epoch, position or END_OF_LOG)
         driver = replace(self.driver, state=state)
         loads = (Load(part, stamp) for part in driver.parts(snapshot))
         driver.run("load", run, {load.name: load.encode() for load in loads})
         return Check(run, state.store.location, stamp)
+
+    def _open_scratch(self, stack: ExitStack) -> State:
+        if self.driver.container.is_remote and not self.scratch:
+            raise TidemillError("on a cluster, this needs --scratch: an unused HBase prefix")
+        location = self.scratch or stack.enter_context(
+            tempfile.TemporaryDirectory(prefix="tidemill-")
+        )
+        state = State(self.driver.state.job, stack.enter_context(open_store(location)))
+        if state.stored():
+            raise TidemillError(f"{location} is in use: give --scratch an unused store")
+        state.join()
+        return state
 
     def _spans(self, comparer: Comparer, check: Check) -> Iterator[Span]:
         job, mirror = self.driver.state.job, comparer.writer.mirror
@@ -174,12 +182,10 @@ class Verification:
         time.sleep(MAX_TICKET_LAG_MS / 1000 + 0.1)  # an edit by hand is stamped with the time
         ticket = state.store.ticket(state.table)  # ticket first, as ever
         current = comparer.again(wrong).values()
-        with closing(Builder(job, state.store, self.driver.tuning)) as writer:
+        with closing(Writer(job, state.store, self.driver.tuning)) as writer:
             for table in job.tables.values():
                 ours = [each for each in current if each.table == table.name]
-                state.store.replace(
-                    table.name, {e.row: {} for e in ours if e.kind == "extra"}, ticket
-                )
+                writer.write_rows(table, {e.row: {} for e in ours if e.kind == "extra"}, ticket)
                 roots = filter(None, (Rows(table).root(each.row) for each in ours))
                 writer.build_roots(table.root.name, dict.fromkeys(roots, ""))
         return failed + _persisting(comparer, wrong)

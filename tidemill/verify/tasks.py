@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterable, Iterator
 from contextlib import closing
+from itertools import islice
 
 import msgspec
 
@@ -56,10 +57,9 @@ class CheckRows(Span, frozen=True):
 
 
 def save(state: State, check: Check, found: Iterable[Difference]) -> None:
-    rows = {
-        check.prefix + each.name: {CELL: msgspec.msgpack.encode(shortened(each))} for each in found
-    }
-    state.store.put(state.table, rows)
+    rows = ((check.prefix + e.name, {CELL: msgspec.msgpack.encode(shortened(e))}) for e in found)
+    while page := dict(islice(rows, 1000)):
+        state.store.put(state.table, page)
 
 
 def saved(state: State, check: Check) -> Iterator[list[Difference]]:

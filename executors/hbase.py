@@ -1,0 +1,54 @@
+from typing import Any
+
+from pydantic import Field
+
+from tidemill import Executor, Record, batch
+from tidemill.job.conf import expand
+from tidemill.job.expression import Expression, ExpressionText
+from tidemill.job.spec import Name, Options, TypeName
+from tidemill.job.wiring import Shape, Wiring
+from tidemill.schema import convert
+from tidemill.stores.foreign import ForeignTable
+from tidemill.types import parse_type
+
+
+class HBaseGet(Executor):
+    """Give a row of an HBase table that Tidemill did not write, or None. It is not followed."""
+
+    class Params(Options):
+        url: str = Field(description="The table, as hbase://HOST:PORT/TABLE.")
+        row: ExpressionText = Field(description="The row key: text, bytes, or a number as text.")
+        family: str = Field("d", description="The column family.")
+        fields: dict[Name, TypeName] = Field(
+            description="The qualifiers, and what their text holds."
+        )
+
+    @classmethod
+    def wire(cls, step: Wiring) -> Shape:
+        step.require("row", Expression(step.params["row"]).names, step.record().fields)
+        return Shape({field: parse_type(kind) for field, kind in step.params["fields"].items()})
+
+    def init(self, params: dict[str, Any]) -> None:
+        self._table, self._row = ForeignTable(expand(params["url"])), Expression(params["row"]).of
+        self._columns = {
+            f"{params['family']}:{field}": (field, parse_type(kind))
+            for field, kind in params["fields"].items()
+        }
+
+    @batch
+    def execute(self, records: list[Record | None]) -> list[Record | None]:
+        wanted = (record and self._row(record) for record in records)
+        keys = [k if k is None or isinstance(k, bytes) else str(k).encode() for k in wanted]
+        rows = self._table.get(set(filter(None, keys)), self._columns)
+        return [self._record(rows[key]) if key in rows else None for key in keys]
+
+    def cleanup(self) -> None:
+        self._table.close()
+
+    def _record(self, cells: dict[str, bytes]) -> Record:
+        record: Record = {}
+        for column, (field, kind) in self._columns.items():
+            value = cells.get(column)
+            is_text = value is not None and kind.python is not bytes
+            record[field] = convert(field, kind, (value or b"").decode() if is_text else value)
+        return record

@@ -1,0 +1,25 @@
+from collections import defaultdict
+
+from tidemill import Record
+
+
+def prefer(user: Record, items: list[Record | None], *, decay: float) -> Record:
+    """Score each category from 0 to 1. A click counts for less with each newer one."""
+    scores: dict[str, float] = defaultdict(float)
+    for age, item in enumerate(items):
+        if item and item["category"]:
+            scores[item["category"]] += decay**age
+    total = sum(scores.values())
+    return {
+        "user_id": user["user_id"],
+        "titles": [item["title"] for item in items if item],
+        "preference": {category: round(score / total, 4) for category, score in scores.items()},
+    }
+
+
+def rerank(results: list[Record], profile: Record | None) -> list[Record]:
+    """For a search service: order its results by their relevance and the user's preference."""
+    preference = profile["preference"] if profile else {}
+    return sorted(
+        results, key=lambda each: -each["relevance"] * (1 + preference.get(each["category"], 0))
+    )

@@ -1,0 +1,118 @@
+"""Fire the timers that are due.
+
+The watermark decides only when. An event that comes after its window has fired sets the timer
+again, and the window and all that follows from it are worked out afresh, so the tables always end
+the same. Only a sent alert cannot be taken back.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+
+from tidemill.events.frames import Frame, Frames
+from tidemill.events.rules import fire_absence, rule_frames
+from tidemill.events.timers import Timer, Timers
+from tidemill.events.windows import formula_frames, window_frames
+from tidemill.job.model import Absence, Formula, Node, Rule, Window
+from tidemill.protocol.state import State
+from tidemill.protocol.writer import Writer
+
+ENDS_AT_ONCE = 32
+REST = 20
+"""Looking among old timers may take one part in this many of the time. HBase is slow at it."""
+
+
+class Clock:
+    def __init__(self, writer: Writer) -> None:
+        self._writer, self._state, self._job = writer, writer.state, writer.state.job
+        self._timed: dict[str, Node | Absence] = {**self._job.nodes, **self._job.absences}
+        self._timers = {name: Timers(self._state, name) for name in self._timed}
+        self._since, self._rest_until = 0, 0.0
+
+    def tick(self, progress: int, shards: Collection[int]) -> Iterator[None]:
+        """Fire what has become due since the last tick, and now and then all that is due."""
+        started = time.monotonic()
+        if started >= self._rest_until:
+            self._since = oldest_timer(self._state) or progress
+            self._rest_until = started + REST * (time.monotonic() - started)
+        yield from self.fire(progress, shards, min(self._since, progress))
+        self._since = progress
+
+    def fire(self, progress: int, shards: Collection[int], since: int = 0) -> Iterator[None]:
+        """`progress` is a time before which every event has arrived, and is written."""
+        since -= max((each.lateness for each in self._timed.values()), default=0)
+        for name, timed in self._timed.items():
+            until, again = progress - timed.lateness, True
+            while again:
+                again = False
+                for page in self._timers[name].due(since, until):
+                    if timers := self._ours(page, shards):
+                        again |= self._fire(timed, timers, until)
+                        self._timers[name].delete(timers)
+                    yield
+
+    def _ours(self, timers: list[Timer], shards: Collection[int]) -> list[Timer]:
+        """A replay leaves a stream's timers alone: it cannot know how far that stream is."""
+        timers = [each for each in timers if each.quiet_until or not self._writer.quiet_until]
+        timers = [t._replace(cells=[c for c in t.cells if c[0] in shards]) for t in timers]
+        return [timer for timer in timers if timer.cells]
+
+    def _fire(self, timed: Node | Absence, timers: list[Timer], until: int) -> bool:
+        """Say if this has set more timers of its own."""
+        quiet: dict[bytes, dict[int, int]] = defaultdict(dict)
+        for timer in timers:
+            for cell in timer.cells:
+                dues = quiet[cell]
+                dues[timer.due] = min(timer.quiet_until, dues.get(timer.due, timer.quiet_until))
+        if isinstance(timed, Absence):
+            roots = [(cell[1:], min(dues.values())) for cell, dues in quiet.items()]
+            for at in range(0, len(roots), 1000):
+                fire_absence(self._writer, timed, dict(roots[at : at + 1000]), until)
+            return False
+        owed: dict[tuple[str, int], dict[int, set[bytes]]] = defaultdict(lambda: defaultdict(set))
+        for cell, dues in quiet.items():
+            for run in _runs(dues, timed.every):
+                changed, later = self._frames(timed, cell[0], run)
+                for end in later:
+                    owed[timed.name, min(run.values())][end].add(cell)
+                for reader in self._job.nodes.values():
+                    for back in (back for name, back in reader.reads if name == timed.name):
+                        for end in changed:
+                            owed[reader.name, run[end]][end + back].add(cell)
+        rows = (self._timers[name].rows(cells, at) for (name, at), cells in owed.items())
+        self._state.store.put(self._state.table, {k: v for each in rows for k, v in each.items()})
+        return any(name == timed.name for name, _ in owed)
+
+    def _frames(
+        self, node: Node, shard: int, quiet: Mapping[int, int]
+    ) -> tuple[Collection[int], list[int]]:
+        """Return the ends that its readers must look at, and those that it must itself."""
+        if not isinstance(node, Window | Formula):
+            return quiet, []  # a log, which is written already
+        writer, later, ends = self._writer, list[int](), sorted(quiet)
+        ticket = self._state.store.ticket(self._state.table)  # ticket first, as ever
+        horizon = self._state.view().horizons.get(f"table {node.name}", 0)
+        frames: dict[int, Frame]
+        if isinstance(node, Rule):
+            frames, later = rule_frames(writer, node, shard, quiet)
+        elif isinstance(node, Formula):
+            frames = formula_frames(writer, node, shard, ends)
+        else:
+            frames = window_frames(self._state, node, shard, ends)
+        Frames(writer, node, shard).write(frames, ticket, horizon)
+        return ends, later
+
+
+def oldest_timer(state: State) -> int | None:
+    found = (Timers(state, name).first() for name in (*state.job.nodes, *state.job.absences))
+    return min((due for due in found if due is not None), default=None)
+
+
+def _runs(dues: Mapping[int, int], every: int) -> Iterator[dict[int, int]]:
+    run: dict[int, int] = {}
+    for due in sorted(dues):
+        if run and due >= min(run) + ENDS_AT_ONCE * every:
+            yield run
+            run = {}
+        run[due] = dues[due]
+    yield run

@@ -1,0 +1,112 @@
+"""Work out a variable's frames: a window's from the log, and a formula's from other frames."""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from decimal import Decimal
+from typing import Any
+
+import msgspec
+
+from tidemill.errors import TidemillError
+from tidemill.events.frames import Frame, Frames
+from tidemill.events.intake import CELL, node_row
+from tidemill.job.model import Formula, Node, Window
+from tidemill.protocol.state import State
+from tidemill.protocol.writer import Writer
+from tidemill.schema import Record
+
+CHUNKS_AT_ONCE = 100
+_pieces = msgspec.msgpack.Decoder(list[msgspec.Raw]).decode
+
+
+def window_frames(state: State, node: Window, shard: int, ends: Sequence[int]) -> dict[int, Frame]:
+    """The ends are sorted, and lie close together, so that they share their periods."""
+    values, periods = node.values, dict[int, dict[bytes, Any]]()
+    for end, events in _periods(state, node, shard, ends[0] - node.size + 1, ends[-1] + 1):
+        with blaming(node):
+            groups = _grouped(node, events, shard, state.job.shards)
+            periods[end] = {key: values.start(records) for key, records in groups.items()}
+    frames = {}
+    for end in ends:
+        parts: dict[bytes, list[Any]] = defaultdict(list)
+        for _, back in node.reads:
+            for key, summary in periods.get(end - back, {}).items():
+                parts[key].append(summary)
+        frames[end] = {key: values.finish(values.merge(each)) for key, each in parts.items()}
+    return frames
+
+
+def operands(writer: Writer, node: Formula, shard: int, ends: Sequence[int]) -> dict[int, Frame]:
+    """Return what the expressions' names stand for, for each key that any of the variables has."""
+    job, frames = writer.state.job, {}
+    for name in {name for name, _ in node.reads}:
+        wanted = {end - back for each, back in node.reads if each == name for end in ends}
+        frames[name] = Frames(writer, job.nodes[name], shard).read(wanted)
+    found: dict[int, Frame] = {}
+    for end in ends:
+        keys = {key for name, back in node.reads for key in frames[name].get(end - back, ())}
+        found[end] = {k: dict(zip(node.key.fields, node.key.decode(k), strict=True)) for k in keys}
+        for alias, each in node.references.items():
+            frame = frames[each.variable].get(end - each.back, {})
+            is_decimal = job.tables[each.variable].types[each.field].python is Decimal
+            for key, record in found[end].items():
+                value = frame[key].get(each.field) if key in frame else each.default
+                record[alias] = float(value) if is_decimal and value is not None else value
+    return found
+
+
+def formula_frames(
+    writer: Writer, node: Formula, shard: int, ends: Sequence[int]
+) -> dict[int, Frame]:
+    found = operands(writer, node, shard, ends)
+    with blaming(node):
+        return {
+            end: {
+                key: {n: e.of(each) for n, e in node.values.items()} for key, each in keys.items()
+            }
+            for end, keys in found.items()
+        }
+
+
+@contextmanager
+def blaming(node: Node) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        problem = error if isinstance(error, TidemillError) else f"{type(error).__name__}: {error}"
+        remedy = "correct it, and run `tidemill rebuild`"
+        raise TidemillError(f"an expression of {node.name} failed: {problem}; {remedy}") from error
+
+
+def _periods(
+    state: State, node: Window, shard: int, start: int, stop: int
+) -> Iterator[tuple[int, list[Record]]]:
+    source, current, events = node.log.source, 0, list[Record]()
+    unpack = msgspec.msgpack.Decoder(list[source.typed]).decode  # type: ignore[name-defined]
+    edges = (node_row(node.log.name, shard, end) for end in (start, stop))
+    for page in state.store.pages(state.table, next(edges), next(edges), CHUNKS_AT_ONCE):
+        for row, cells in page.items():
+            if (end := int.from_bytes(row[7:15])) != current:
+                yield current, events
+                current, events = end, []
+            try:
+                events += unpack(cells[CELL])
+            except msgspec.ValidationError:
+                events += (source.unpack(bytes(each)) for each in _pieces(cells[CELL]))
+    yield current, events
+
+
+def _grouped(node: Window, events: list[Record], shard: int, shards: int) -> dict[bytes, Any]:
+    source, first = node.log.source, dict[Any, Record]()
+    fields = source.key.fields
+    for event in events:
+        name = event[fields[0]] if len(fields) == 1 else tuple(event[field] for field in fields)
+        if (earlier := first.setdefault(name, event)) != event:
+            first[name] = min(earlier, event, key=source.rank)
+    groups: dict[bytes, list[Record]] = defaultdict(list)
+    for event in filter(node.where.of, first.values()) if node.where else first.values():
+        for key in node.log.keys(event):
+            groups[key].append(event)
+    return {key: each for key, each in groups.items() if zlib.crc32(key) % shards == shard}

@@ -1,0 +1,83 @@
+"""An event as one line: JSON, pairs of names and values, or whatever a pattern matches."""
+
+import codecs
+import re
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import IO, Any
+from urllib.parse import unquote_plus
+
+from tidemill.errors import InputError
+from tidemill.formats.jsonl import ONE_PER_LINE, JsonLines, read_json
+from tidemill.formats.reader import Unreadable, plain
+from tidemill.job.schemas import Source
+from tidemill.job.spec import PairsSpec
+from tidemill.limits import MAX_LINE_BYTES
+from tidemill.times import to_ms
+
+NULLS = ["", "-"]
+
+
+def is_text(source: Source) -> bool:
+    return bool(source.options.pairs or source.options.pattern)
+
+
+def read_line(source: Source, line: bytes) -> Mapping[str, Any]:
+    options = source.options
+    if not is_text(source):
+        if not isinstance(raw := read_json(line), dict):
+            raise InputError(ONE_PER_LINE)
+        return respelled(source, raw)
+    if len(line) > MAX_LINE_BYTES:
+        raise InputError(f"the line is over the limit of {MAX_LINE_BYTES >> 10} KiB")
+    # Servers log whatever bytes a client sent.
+    text = line.removeprefix(codecs.BOM_UTF8).decode(errors="backslashreplace").rstrip("\r\n")
+    if options.pairs:
+        texts = respelled(source, _pairs(text, options.pairs))
+    elif match := re.match(options.pattern or "", text):
+        texts = match.groupdict()
+    else:
+        raise InputError(f"the line does not match the pattern of {source.name}")
+    nulls = NULLS if options.nulls is None else options.nulls
+    record: dict[str, Any] = {name: None if v in nulls else v for name, v in texts.items()}
+    if options.time_format and (time := record.get(field := options.time or "")):
+        try:
+            moment = datetime.strptime(time, options.time_format)
+        except ValueError as error:
+            raise InputError(f"field {field!r}: {error}") from None
+        moment = moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+        record[field] = to_ms(moment) if source.types[field].python is int else moment
+    return record
+
+
+def respelled(source: Source, raw: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Name the declared fields as they are declared, whatever their letter case."""
+    if raw.keys() <= source.types.keys():
+        return raw
+    spellings = {plain(field): field for field in source.declared if field not in raw}
+    return {spellings.get(plain(name), name): value for name, value in raw.items()}
+
+
+def _pairs(text: str, spec: PairsSpec) -> dict[str, str]:
+    """A value in double quotes may hold the separator."""
+    between, within = re.escape(spec.between), re.escape(spec.within)
+    word, quoted = f"(?:(?!{between}|{within}).)*", r'"(?:[^"\\]|\\.)*"'
+    pair = f"(?:^|{between})({word}){within}({quoted}|.*?)(?={between}|$)"
+    pairs = {}
+    for name, value in re.findall(pair, text):
+        if len(value) > 1 and value[0] == value[-1] == '"':
+            value = re.sub(r'\\(["\\])', r"\1", value[1:-1])
+        pairs[name.strip()] = unquote_plus(value) if spec.encoded else value
+    return pairs
+
+
+class TextLines(JsonLines):
+    def __init__(self, file: IO[bytes], source: Source, start: int, stop: int | None) -> None:
+        super().__init__(file, (), start, stop)
+        self._source = source
+
+    def _parse(self, line: bytes, raw: Any) -> dict[str, Any] | Unreadable:
+        try:
+            return dict(read_line(self._source, line))
+        except InputError as error:
+            return Unreadable(error, line)

@@ -1,0 +1,91 @@
+"""Python expressions over a record's fields. A job file is trusted like the code beside it."""
+
+import ast
+import builtins
+import symtable
+from collections.abc import Callable, Mapping
+from datetime import date, datetime, timedelta
+from decimal import Decimal
+from itertools import count
+from typing import Annotated, Any
+
+from pydantic import AfterValidator
+
+_BUILTINS = "abs all any bool dict float int len list max min round set sorted str sum zip"
+FUNCTIONS = {name: getattr(builtins, name) for name in _BUILTINS.split()}
+FUNCTIONS |= {"Decimal": Decimal, "date": date, "datetime": datetime, "timedelta": timedelta}
+
+
+def parse(text: str) -> ast.expr:
+    try:
+        return ast.parse(text.strip(), mode="eval").body
+    except SyntaxError as error:
+        hint = "; equality is ==" if "=" in text and "==" not in text else ""
+        raise ValueError(f"{text!r} is not a Python expression: {error.msg}{hint}") from None
+
+
+class Expression:
+    def __init__(self, text: str, null_safe: bool = False) -> None:
+        """If `null_safe`, an operation on None, or a division by zero, gives None as in SQL."""
+        tree = parse(text)
+        # `date` or `sum` may well be a field, so a name is a function only where it is called.
+        called = {ast.unparse(node.func) for node in ast.walk(tree) if isinstance(node, ast.Call)}
+        body = ast.unparse(_NullSafe().visit(tree) if null_safe else tree)
+        try:
+            [scope] = symtable.symtable(f"lambda: ({body})", "", "eval").get_children()
+        except SyntaxError as error:
+            raise ValueError(f"{text!r} is not a Python expression: {error.msg}") from None
+        self.names = sorted(_free(scope) - (called & FUNCTIONS.keys()))
+        """The fields that it reads."""
+        fields = ", ".join(f"record[{name!r}]" for name in self.names)
+        function = eval(f"lambda {', '.join(self.names)}: ({body})", {"__builtins__": FUNCTIONS})
+        self.of: Callable[[Mapping[str, Any]], Any] = eval(
+            f"lambda record: function({fields})", {"function": function}
+        )
+
+
+class _NullSafe(ast.NodeTransformer):
+    """Turns `a / b` into `None if (x := a) is None or not (y := b) else x / y`, and so on."""
+
+    def __init__(self) -> None:
+        self._names = (f"_{number}_" for number in count())
+
+    def generic_visit(self, node: ast.AST) -> ast.AST:
+        if isinstance(node, ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp):
+            return node  # in which Python allows no :=
+        super().generic_visit(node)
+        tests: list[str] = []
+
+        def guard(operand: ast.expr, test: str = "{} is None") -> ast.expr:
+            name = next(self._names)
+            tests.append(test.format(f"({name} := ({ast.unparse(operand)}))"))
+            return ast.Name(name)
+
+        match node:
+            case ast.BinOp(op=ast.Div() | ast.FloorDiv() | ast.Mod()):
+                node.left, node.right = guard(node.left), guard(node.right, "{} in (None, 0)")
+            case ast.BinOp():
+                node.left, node.right = guard(node.left), guard(node.right)
+            case ast.UnaryOp():
+                node.operand = guard(node.operand)
+            case ast.Compare(ops=[op, *_]) if not isinstance(op, ast.Is | ast.IsNot):
+                node.left, *node.comparators = map(guard, [node.left, *node.comparators])
+            case ast.Attribute() | ast.Subscript():
+                node.value = guard(node.value)
+            case ast.Call() if not any(isinstance(each, ast.Starred) for each in node.args):
+                node.func = node.func if isinstance(node.func, ast.Name) else guard(node.func)
+                node.args = list(map(guard, node.args))
+        return parse(f"None if {' or '.join(tests)} else {ast.unparse(node)}") if tests else node
+
+
+def _free(scope: symtable.SymbolTable) -> set[str]:
+    names = {symbol.get_name() for symbol in scope.get_symbols() if symbol.is_global()}
+    return names.union(*map(_free, scope.get_children()))
+
+
+def _valid(text: str) -> str:
+    Expression(text)
+    return text
+
+
+ExpressionText = Annotated[str, AfterValidator(_valid)]
