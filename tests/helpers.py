@@ -1,8 +1,11 @@
+import json
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 from contextlib import closing, contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 from tidemill import load_job, open_store
@@ -118,3 +121,26 @@ def copying(folder, fields, key="id", source="", top=""):
 def catalog_with(folder, old, new):
     job = (CATALOG / "job.yaml").read_text().replace(old, new)
     return write(folder, job_yaml=job, steps_py=(CATALOG / "steps.py").read_text())
+
+
+@contextmanager
+def serving(answer):
+    """`answer` takes the request, and returns a status and a body."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            status, body = answer(self)
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(json.dumps(body).encode())
+
+        do_POST = do_GET
+
+        def log_message(self, *arguments):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()

@@ -40,7 +40,7 @@ def kill_a_few_times(location, name, *arguments):
 
     def size():
         with open_store(location) as store:
-            return hash(str([page for page in store.pages(f"{name}.state", b"g", b"p")]))
+            return hash(str(list(store.pages(f"{name}.state", b"g", b"x"))))
 
     for _ in range(2):
         before = size()

@@ -15,11 +15,3 @@ def prefer(user: Record, items: list[Record | None], *, decay: float) -> Record:
         "titles": [item["title"] for item in items if item],
         "preference": {category: round(score / total, 4) for category, score in scores.items()},
     }
-
-
-def rerank(results: list[Record], profile: Record | None) -> list[Record]:
-    """For a search service: order its results by their relevance and the user's preference."""
-    preference = profile["preference"] if profile else {}
-    return sorted(
-        results, key=lambda each: -each["relevance"] * (1 + preference.get(each["category"], 0))
-    )
