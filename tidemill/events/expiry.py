@@ -102,7 +102,7 @@ def tidy(writer: Writer) -> Iterator[None]:
 def _dead_ranges(job: Job, horizons: Mapping[str, int]) -> Iterator[tuple[bytes, bytes]]:
     for table in job.tables.values():
         if table.group and table.group.every and table.root.origin in horizons:
-            yield tree_prefix(table), tree_prefix(table, horizons[table.root.origin])
+            yield tree_prefix(table), tree_prefix(table, horizons[table.root.origin or ""])
     logs = [node for node in job.nodes.values() if isinstance(node, Log)]
     lowest = min((horizons.get(log.source.name, 0) for log in logs), default=0)
     for node in job.nodes.values():

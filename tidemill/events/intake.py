@@ -60,7 +60,7 @@ class Intake:
         by_source: dict[str, list[Change]] = defaultdict(list)
         for change in changes:
             by_source[change.source].append(change)
-        horizons, kept = self._writer.state.view().horizons if changes else {}, []
+        horizons, kept = self._writer.state.view().horizons if changes else {}, list[Change]()
         for name, each in by_source.items():
             if source := self._job.events.get(name):
                 each = self._events(source, each, horizons.get(name, 0))

@@ -204,7 +204,8 @@ def tag(spec: Stored, *more: Any) -> bytes:
 
 def own_step(name: str, function: Callable[..., Any], inputs: list[str], **options: Any) -> Step:
     """Its output has a name that no job file can spell."""
-    given = {"params": {}, "many": False, "round": 0, "read": None, "table": None, "pace": None}
+    given: dict[str, Any] = {"params": {}, "many": False, "round": 0}
+    given |= dict.fromkeys(("read", "table", "pace"))
     return Step(
         name=name,
         use=function.__name__,

@@ -25,8 +25,8 @@ def check_source(document: Document, name: str, raw: Any) -> Source | None:
         for option in "time", "arrived":
             if field := getattr(spec, option):
                 check_time(document, (*where, option), field, types)
-        for option, message in _mistakes(spec):
-            document.report((*where, *option), message, at_key=True)
+        for within, message in _mistakes(spec):
+            document.report((*where, *within), message, at_key=True)
     return None if problems else Source(name, spec)
 
 

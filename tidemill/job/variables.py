@@ -34,10 +34,12 @@ class Variables:
         where = "variables", name
         if not isinstance(raw, dict) or raw.keys() & {"from", "window", "by"}:
             window = self._document.validate(WindowSpec, raw, where)
-            return window and self._window(name, window)
+            return self._window(name, window) if window else None
         spec = self._document.validate(FormulaSpec, raw, where)
-        texts = {(*where, "values", n): text for n, text in spec.values.items()} if spec else {}
-        if not spec or not (found := self._formula(name, texts, set())):
+        if not spec:
+            return None
+        texts: dict[Where, str] = {(*where, "values", n): text for n, text in spec.values.items()}
+        if not (found := self._formula(name, texts, set())):
             return None
         for field in spec.values.keys() & {END, *found[0].key.fields}:
             self._document.report((*where, "values", field), f"{field!r} is a field of the key")

@@ -69,7 +69,7 @@ class Poller:
         stored = state.store.get(state.table, [self._row]).get(self._row, {})
         # Another worker has polled since, so the mirror may not be as this one left it.
         known = self._seen if stored.get(b"by") == self._id else {}
-        self._seen, seen = {}, {}
+        self._seen, seen = {}, dict[bytes, int]()
         state.store.put(state.table, {self._row: {b"by": self._id}})
         with closing(self._records(cursor)) as records:
             while page := list(islice(records, PAGE)):

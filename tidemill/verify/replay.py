@@ -59,9 +59,7 @@ class Replaying(Verification):
     def _expect(self) -> None:
         """Make the scratch store's tables what the live ones should be."""
         live, job = self.driver.state, self.driver.state.job
-        lateness = max(
-            (each.lateness for each in (*job.nodes.values(), *job.absences.values())), default=0
-        )
+        lateness = max(source.options.lateness for source in job.inputs.values())
         # The stream has yet to fire these, or the replay may not get to them.
         self._final = (
             min(self._final, oldest_timer(live) or END_OF_TIME, now_ms() - lateness) - 1000
