@@ -6,6 +6,7 @@ from tidemill.job import load_job
 from tidemill.schema import Record
 from tidemill.stores import open_store
 from tidemill.stream.worker import Worker
+from tidemill.watch.meter import count
 
 __all__ = [
     "DROP",
@@ -14,6 +15,7 @@ __all__ = [
     "TidemillError",
     "Worker",
     "batch",
+    "count",
     "load_job",
     "open_store",
 ]

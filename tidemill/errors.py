@@ -20,6 +20,14 @@ class StoreError(TidemillError):
     """The store refused a call, or stayed out of reach."""
 
 
+class NeedsDump(TidemillError):
+    """The job reads something that only a full dump can load."""
+
+
+class TakenOver(TidemillError):
+    """Another version of the job now owns the store."""
+
+
 class StepError(TidemillError):
     """A step failed on the row of `source` that has `key`."""
 

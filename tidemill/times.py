@@ -28,6 +28,10 @@ def from_ms(ms: int) -> datetime:
     return EPOCH + ms * MILLISECOND
 
 
+def time_text(ms: int) -> str:
+    return f"{from_ms(ms):%Y-%m-%dT%H:%M:%SZ}"
+
+
 def parse_span(text: object) -> int:
     if text == 0:
         return 0

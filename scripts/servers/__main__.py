@@ -1,12 +1,12 @@
 import argparse
 import shutil
 
-from . import flink, hadoop, hbase, kafka, mariadb, spark
+from . import flink, hadoop, hbase, kafka, mariadb, metrics, redis, spark
 from .process import HOST, STATE
 
 SERVICES = {
     module.__name__.rpartition(".")[2]: module
-    for module in (hbase, hadoop, kafka, spark, flink, mariadb)
+    for module in (hbase, hadoop, kafka, spark, flink, mariadb, redis, metrics)
 }
 
 

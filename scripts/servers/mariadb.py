@@ -1,18 +1,15 @@
 """MariaDB with a row binlog. Its `root` has no password."""
 
 import getpass
-import os
-import shutil
 
-from .process import HOST, Process
+from .process import HOST, Process, program
 
 SERVER = Process("mariadb", "server", 3307)  # a system's own server may hold 3306
 PROCESSES = (SERVER,)
 
 
 def start() -> None:
-    if not (program := shutil.which("mariadbd", path=f"{os.environ['PATH']}:/usr/sbin")):
-        raise SystemExit("mariadb needs its server: apt install mariadb-server")
+    server = program("mariadbd", "mariadb-server")
     data = SERVER.folder / "data"
     common = "--no-defaults", f"--datadir={data}", f"--user={getpass.getuser()}"
     if not data.exists():
@@ -20,7 +17,7 @@ def start() -> None:
         SERVER.prepare(install)
     SERVER.start(
         [
-            program,
+            server,
             *common,
             f"--bind-address={HOST}",
             f"--port={SERVER.port}",

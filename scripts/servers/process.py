@@ -1,6 +1,7 @@
 """Start, watch and stop server processes."""
 
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -78,6 +79,12 @@ class Process:
     def _listens(self) -> bool:
         with socket.socket() as probe:
             return probe.connect_ex((HOST, self.port)) == 0
+
+
+def program(name: str, package: str) -> str:
+    if not (path := shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin")):
+        raise SystemExit(f"{name} is missing: apt install {package}")
+    return path
 
 
 def bare_path() -> str:

@@ -1,6 +1,5 @@
 import shlex
 import sys
-import time
 from collections import Counter
 from pathlib import Path
 from typing import Annotated
@@ -9,28 +8,33 @@ from urllib.parse import urlsplit
 import typer
 
 from tidemill import plugins
-from tidemill.cli import proof
+from tidemill.cli import operate, proof
 from tidemill.cli.demo import run_demo
-from tidemill.cli.shared import AsOf, Budget, Conf, JobPath, On, Store, TableName, drive, written
+from tidemill.cli.shared import (
+    AsOf,
+    Budget,
+    Conf,
+    JobPath,
+    Key,
+    On,
+    Store,
+    TableName,
+    drive,
+    written,
+)
 from tidemill.cli.terminal import counted
 from tidemill.draft.write import new_job
 from tidemill.dump import passes
 from tidemill.errors import TidemillError
-from tidemill.events.progress import Progress
 from tidemill.events.thresholds import load as load_thresholds
 from tidemill.job import load_job
 from tidemill.job.caveats import caveats
-from tidemill.job.conf import expand
 from tidemill.job.graph import mermaid
-from tidemill.protocol.change import describe_position, split_version
 from tidemill.protocol.ddl import create_tables
-from tidemill.protocol.fanouts import pending
-from tidemill.protocol.letters import DeadLetters
 from tidemill.protocol.rows import Rows
 from tidemill.protocol.state import State
 from tidemill.run.driver import Driver
 from tidemill.run.site import Site
-from tidemill.times import from_ms
 
 app = typer.Typer(
     help="Run one job as a full dump and as a stream, and get the same table.",
@@ -114,6 +118,11 @@ def rebuild(
 
 app.command()(proof.verify)
 app.command()(proof.dead_letters)
+app.command()(operate.status)
+app.command()(operate.explain)
+app.command()(operate.trace)
+app.command()(operate.publish)
+app.command()(operate.serve)
 
 
 @app.command()
@@ -146,7 +155,7 @@ def export(job: JobPath, table: TableName, conf: Conf = None, store: Store = Non
 def get(
     job: JobPath,
     table: TableName,
-    key: Annotated[list[str], typer.Argument(help="A value for each field of the key.")],
+    key: Key,
     conf: Conf = None,
     store: Store = None,
 ) -> None:
@@ -189,28 +198,10 @@ def ddl(
 ) -> None:
     """Print commands for `hbase shell` that create the job's tables, pre-split."""
     loaded = load_job(job)
-    location = store or expand(Site(loaded, conf).conf.store) or ""
+    location = Site(loaded, conf).location(store)
     if location.startswith("hbase://"):
         prefix = prefix or urlsplit(location).path.strip("/")
     print("\n".join(create_tables(loaded, prefix)))
-
-
-@app.command()
-def status(job: JobPath, conf: Conf = None, store: Store = None) -> None:
-    """Show the last snapshot, an unfinished dump, and whether the store fits the job."""
-    with written(job, conf, store) as state:
-        floor = min((state.floors()[name] for name in state.job.captured), default=b"")
-        at = floor and describe_position(split_version(floor[2:])[1], state.job.versions)
-        print("snapshot:", at or "none")
-        dump = passes.unfinished(state)
-        print("unfinished:", f"{dump.command}, in its {dump.stage} pass" if dump else "nothing")
-        print("dead letters:", sum(1 for _ in DeadLetters(state)))
-        print("pending fan-outs:", len(pending(state)))
-        if state.job.is_timed and (mark := Progress(state).slowest()):
-            print(f"watermark: {from_ms(mark.time)}, held by {mark.input} {mark.partition}")
-        lead_s = max(0, state.store.ticket(state.table) / 1000 - time.time())
-        print(f"tickets: {lead_s:.0f} s ahead of the clock")
-        state.join()
 
 
 @app.command()

@@ -88,7 +88,10 @@ def dead_letters(
             print(terminal.counted(len(dropped), "dead letter(s) dropped"), file=sys.stderr)
         if replay or fixed:
             counts, errors = replay_letters(state, _read_fixed(fixed) if fixed else {})
-            print(terminal.describe(counts) if +counts else "none replayed", file=sys.stderr)
+            print(
+                terminal.describe(counts) if counts["replayed"] else "none replayed",
+                file=sys.stderr,
+            )
             if errors:
                 raise TidemillError(
                     "\n".join([*errors, terminal.counted(len(errors), "dead letter(s) left")])

@@ -13,11 +13,14 @@ from tidemill.cli import terminal
 from tidemill.errors import TidemillError
 from tidemill.job import load_job
 from tidemill.protocol.state import State
+from tidemill.run import versions
 from tidemill.run.driver import Driver
 from tidemill.run.site import Site
 
 JobPath = Annotated[str, typer.Argument(metavar="JOB", help="The job's folder or file.")]
 TableName = Annotated[str, typer.Argument(metavar="TABLE")]
+Key = Annotated[list[str], typer.Argument(help="A value for each field of the key.")]
+Json = Annotated[bool, typer.Option("--json", help="Print it as JSON.")]
 Conf = Annotated[str | None, typer.Option(help="A profile: a name in conf/, or a file.")]
 Store = Annotated[str | None, typer.Option(help="A folder, or hbase://HOST:PORT/PREFIX.")]
 On = Annotated[str, typer.Option(help="The container: local, hadoop, spark or beam.")]
@@ -65,3 +68,16 @@ def written(path: str, conf: str | None, location: str | None) -> Iterator[State
         if not state.stored():
             raise TidemillError(f"{store.location} holds nothing of {job.name}; is --store right?")
         yield state
+
+
+@contextmanager
+def running(path: str, conf: str | None, location: str | None) -> Iterator[State]:
+    """As `written`, but with the version of the job that the workers run."""
+    with written(path, conf, location) as state:
+        if not Site(state.job, conf).conf.worker.live:
+            yield state
+            return
+        theirs, id = versions.running(state, versions.id_of(state.job))
+        if theirs is not state:
+            print(f"using the store's version {id}, which differs from {path}", file=sys.stderr)
+        yield theirs

@@ -90,7 +90,7 @@ def _lines() -> Show:
     def show(stage: str, counts: Counter[str], done: float | None) -> None:
         nonlocal due, last
         line = f"{stage}: {describe(counts)}" + (f" ({done:.0%} of tasks)" if done else "")
-        if counts and line != last and time.monotonic() > due:
+        if any(map(counts.get, LABELS)) and line != last and time.monotonic() > due:
             print(line, file=sys.stderr)
             due, last = time.monotonic() + LOG_EVERY_S, line
 

@@ -5,6 +5,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -22,14 +23,18 @@ from tidemill.events.progress import Progress
 from tidemill.formats.parts import place, read_part
 from tidemill.formats.snapshot import Snapshot
 from tidemill.protocol.change import Position, describe_position, split_version, version
+from tidemill.protocol.copies import copy_of
 from tidemill.protocol.letters import DeadLetters, RecordLetter
 from tidemill.protocol.mirror import ROWS_PER_CUT, Mirror
 from tidemill.protocol.state import State
 from tidemill.protocol.writer import Writer
+from tidemill.run import versions
 from tidemill.run.board import Board, Stopped
 from tidemill.run.driver import Driver
 from tidemill.stream.polls import Poller
 from tidemill.stream.restarts import note_snapshot
+from tidemill.times import now_ms
+from tidemill.watch.pulse import DUMP, Heart, Pulse
 
 MAX_SWEPT_SHARE = 0.1
 MAX_SEARCHED_BYTES = 256 << 20
@@ -130,8 +135,11 @@ class _Dump:
     """One run of passes. It carries on an unfinished one that had the same job and input."""
 
     def __init__(self, driver: Driver, command: str, input: object) -> None:
-        self._driver = driver
+        self._show, self._driver = driver.show, replace(driver, show=self._report)
         self._state = state = driver.state
+        self._heart, self._counts = Heart(state, Pulse(DUMP)), Counter[str]()
+        copied = [] if state.noted("scratch") else [t for t in state.job.tables.values() if t.redis]
+        self._copies = [copy_of(state.job, table) for table in copied]
         self._mirror = Mirror(state)
         text = msgspec.json.encode([command, state.job.logic, state.job.epoch, input])
         signature = hashlib.sha256(text).hexdigest()
@@ -139,8 +147,9 @@ class _Dump:
         if earlier and earlier.signature == signature:
             self._note = earlier
         else:
-            # Streams of any other version of the job stop after their next ticket.
-            state.publish(loaded=False)
+            for copy in self._copies:
+                copy.begin_filling()
+            versions.take_over(state)
             self._note = Unfinished(command, signature, state.store.ticket(state.table))
             if earlier:
                 Board(state, "", earlier.run).clear(finished=True)
@@ -153,7 +162,15 @@ class _Dump:
         if not tasks:
             return Counter()
         self._leave(msgspec.json.encode(msgspec.structs.replace(self._note, stage=stage)))
-        return self._driver.run(stage, self.run, {task.name: task.encode() for task in tasks})
+        counts = self._driver.run(stage, self.run, {task.name: task.encode() for task in tasks})
+        self._counts += counts
+        return counts
+
+    def _report(self, stage: str, counts: Counter[str], done: float | None) -> None:
+        self._show(stage, counts, done)
+        if now_ms() >= self._heart.pulse.seen + 1000:
+            self._heart.pulse.done = done
+            self._heart.beat(self._counts + counts)
 
     def build(self) -> Counter[str]:
         """One pass for each layer, and then those that go by time."""
@@ -198,6 +215,12 @@ class _Dump:
         return [edges for prefix in prefixes for edges in self._mirror.ranges(prefix, rows)]
 
     def finish(self) -> None:
+        for copy in self._copies:
+            copy.end_filling()
+        if (stored := self._state.stored()) and stored.logic == self._state.job.logic:
+            self._state.note("stale", b"")
+        self._heart.pulse.ended = "finished"
+        self._heart.beat(self._counts)
         self._leave(b"")
         Board(self._state, "", self.run).clear(finished=True)
 

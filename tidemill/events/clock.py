@@ -16,6 +16,7 @@ from tidemill.events.windows import formula_frames, window_frames
 from tidemill.job.model import Absence, Formula, Node, Rule, Window
 from tidemill.protocol.state import State
 from tidemill.protocol.writer import Writer
+from tidemill.watch.meter import micros_since
 
 ENDS_AT_ONCE = 32
 REST = 20
@@ -93,12 +94,15 @@ class Clock:
         ticket = self._state.store.ticket(self._state.table)  # ticket first, as ever
         horizon = self._state.view().horizons.get(f"table {node.name}", 0)
         frames: dict[int, Frame]
+        started = time.perf_counter_ns()
         if isinstance(node, Rule):
             frames, later = rule_frames(writer, node, shard, quiet)
         elif isinstance(node, Formula):
             frames = formula_frames(writer, node, shard, ends)
         else:
             frames = window_frames(self._state, node, shard, ends)
+        writer.counts[f"step calls:{node.name}"] += sum(map(len, frames.values()))
+        writer.counts[f"step micros:{node.name}"] += micros_since(started)
         Frames(writer, node, shard).write(frames, ticket, horizon)
         return ends, later
 

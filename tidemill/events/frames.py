@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping
 import msgspec
 
 from tidemill.errors import TidemillError
+from tidemill.events import recent
 from tidemill.events.intake import node_row
 from tidemill.job.model import Node, Rule
 from tidemill.job.variables import ALERT_ID
@@ -45,7 +46,7 @@ class Frames:
             raise TidemillError(f"{self._node.name} has too many keys in a window: raise `shards`")
         store.put(self._state.table, packed)
         rows: dict[bytes, Cells] = {}
-        outdated = {}
+        outdated, ends = {}, dict[bytes, int]()
         for row, claims in store.get(self._state.table, packed).items():
             frame = frames[end := _end(row)]
             shown, given_up = self._shown(frame), set[bytes]()
@@ -54,10 +55,11 @@ class Frames:
                 given_up = set(shown).union(*claimed.values()) - set(claimed[max(claimed)])
                 outdated[row] = [name for name in claims if name < ours]
             if end >= horizon:
-                rows |= self._rows(
-                    end, {key: frame[key] for key in shown} | dict.fromkeys(given_up)
-                )
+                made = self._rows(end, {key: frame[key] for key in shown} | dict.fromkeys(given_up))
+                rows |= made
+                ends |= dict.fromkeys(filter(made.get, made), end)
         self._writer.write_rows(self._table, rows, ticket)
+        recent.note(self._state, self._table.name, ends)
         store.delete(self._state.table, outdated)
 
     def _shown(self, frame: Frame) -> Collection[bytes]:

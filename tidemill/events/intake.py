@@ -7,20 +7,24 @@ out when a window is read, so taking a batch in costs a few blind writes whateve
 import hashlib
 import zlib
 from collections import defaultdict
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import msgspec
 
 from tidemill.errors import InputError, TidemillError
 from tidemill.events.timers import Timers
-from tidemill.job.model import Job, Log
+from tidemill.job.model import Job, Log, Window
 from tidemill.job.schemas import Source
 from tidemill.protocol.change import Change
 from tidemill.protocol.letters import RecordLetter
 from tidemill.protocol.rows import Rows
-from tidemill.protocol.state import prefix
+from tidemill.protocol.state import View, prefix
 from tidemill.schema import Record, pack
 from tidemill.stores import Cells
+from tidemill.times import END_OF_TIME
+from tidemill.watch import trace
+from tidemill.watch.story import Story, Told, plain
 
 if TYPE_CHECKING:
     from tidemill.protocol.writer import Writer
@@ -49,6 +53,10 @@ def step(job: Job) -> int:
     return max(1, min(keeps(job).values()) // STEPS_PER_KEEP)
 
 
+def _is_expired(source: Source, time: int, arrived: int, horizon: int) -> bool:
+    return time < horizon or arrived - time > (source.options.keep or END_OF_TIME)
+
+
 class Intake:
     def __init__(self, writer: "Writer") -> None:
         self._writer, self._job = writer, writer.state.job
@@ -60,21 +68,44 @@ class Intake:
         by_source: dict[str, list[Change]] = defaultdict(list)
         for change in changes:
             by_source[change.source].append(change)
-        horizons, kept = self._writer.state.view().horizons if changes else {}, list[Change]()
+        view, kept = self._writer.state.view(), list[Change]()
         for name, each in by_source.items():
             if source := self._job.events.get(name):
-                each = self._events(source, each, horizons.get(name, 0))
+                self._trace(source, each, view)
+                each = self._events(source, each, view.horizons.get(name, 0))
             kept += each if name in self._job.mirrored else ()
         return kept
 
+    def _trace(self, source: Source, changes: list[Change], view: View) -> None:
+        if keys := trace.chosen(view, source.name, (change.key for change in changes)):
+            values = {change.key: change.value for change in changes}
+            horizon = view.horizons.get(source.name, 0)
+            stories = (self._story(source, source.unpack(values[key]), horizon) for key in keys)
+            trace.post(self._writer.state, stories)
+
+    def _story(self, source: Source, record: Record, horizon: int) -> Story:
+        given, time = {source.name: [plain(record)]}, source.times(record)[0]
+        fate = "late" if source.is_late(record) else "on time"
+        fate = "expired" if _is_expired(source, *source.times(record), horizon) else fate
+        steps = [Told("arrival", "intake", given, {"arrival": [fate]})]
+        for node in self._job.nodes.values() if fate == "on time" else ():
+            if isinstance(node, Window) and node.log.source is source:
+                first, keys = (time // node.every + 1) * node.every, list[bytes]()
+                with suppress(Exception):  # whatever fails here is reported where it matters
+                    keys = node.log.keys(record) if not node.where or node.where.of(record) else []
+                ends = f"ends {first} to {first + node.size - node.every}"
+                made = {node.name: [f"{node.key.describe(key)}, {ends}" for key in keys]}
+                steps.append(Told(node.name, "window", given, made))
+        return Story(source.name, source.key.describe(source.key.of(record)), steps)
+
     def _events(self, source: Source, changes: list[Change], horizon: int) -> list[Change]:
-        lateness, keep = source.options.lateness, source.options.keep
+        lateness = source.options.lateness
         logs = {log: defaultdict[tuple[int, int], list[bytes]](list) for log in self._logs}
         logs = {log: periods for log, periods in logs.items() if log.source is source}
         kept, late, latest, shards = [], [], 0, self._job.shards
         for change in changes:
             time, arrived = source.times(record := source.unpack(change.value))
-            if time < horizon or (keep and arrived - time > keep):
+            if _is_expired(source, time, arrived, horizon):
                 self._writer.counts["expired"] += 1
                 continue
             if arrived - time > lateness:

@@ -6,11 +6,11 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from tidemill.events import outbox, thresholds
+from tidemill.events import outbox, recent, thresholds
 from tidemill.events.frames import Frame, Frames
 from tidemill.events.waits import Waits, due
 from tidemill.events.windows import blaming, operands
-from tidemill.job.model import Absence, Rule
+from tidemill.job.model import Absence, Formula, Rule
 from tidemill.job.variables import ALERT_ID, END
 from tidemill.protocol.mirror import PREFIX_BYTES, newest
 from tidemill.protocol.reads import PageReader
@@ -38,7 +38,7 @@ def rule_frames(
             recent = len(hits[key]) - bisect_right(hits[key], end - (options.within or 1))
             is_cool = key not in alerted or alerted[key] + options.cooldown <= end
             if end >= first and recent >= options.hits and is_cool:
-                record[ALERT_ID] = _id(writer, rule, key, end)
+                record[ALERT_ID] = alert_id(writer, rule, key, end)
                 earlier = stored.get(end, {}).get(key, {})
                 if ALERT_ID not in earlier and end > quiet.get(end, min(quiet.values())):
                     named = dict(zip(rule.key.fields, rule.key.decode(key), strict=True))
@@ -63,9 +63,9 @@ def fire_absence(writer: Writer, rule: Absence, quiet: Mapping[bytes, int], unti
         PageReader(state, writer.mirror, rule.chain, floors, None, writer.counts),
     )
     live = {key: root.unpack(value) for key, value in values.items() if value}
-    Runner(rule.chain).run(live, reader, {rule.name: waits.add})
+    Runner(rule.chain, writer.counts).run(live, reader, {rule.name: waits.add})
     found = {
-        row: (key, record | {ALERT_ID: _id(writer, rule, key, record[END])})
+        row: (key, record | {ALERT_ID: alert_id(writer, rule, key, record[END])})
         for key, owned in waits.owned.items()
         for row, record in owned.items()
         if due(record[END]) <= until
@@ -82,29 +82,38 @@ def fire_absence(writer: Writer, rule: Absence, quiet: Mapping[bytes, int], unti
     writer.counts["alerts"] += len(alerts)
     outbox.post(state, rule.options.send, news)
     writer.write_rows(table, alerts, ticket)
+    recent.note(state, table.name, {row: record[END] for row, (_, record) in found.items()})
 
 
 def _hits(writer: Writer, rule: Rule, shard: int, ends: list[int]) -> dict[int, Frame]:
-    found, when = operands(writer, rule, shard, ends), rule.values["when"]
-    texts = {alias: reference.text for alias, reference in rule.references.items()}
-    if "threshold" in when.names:
-        texts["threshold"] = "threshold"
-        at = thresholds.read(writer.state, rule, {key for keys in found.values() for key in keys})
-        for end, keys in found.items():
-            for key, record in keys.items():
-                record["threshold"] = at(key, end)
+    found, when = with_thresholds(writer, rule, shard, ends), rule.values["when"]
     with blaming(rule):
         return {
             end: {
-                key: {"values": {text: record[alias] for alias, text in texts.items()}}
-                for key, record in keys.items()
-                if when.of(record)
+                key: {"values": spelled(rule, each)} for key, each in keys.items() if when.of(each)
             }
             for end, keys in found.items()
         }
 
 
-def _id(writer: Writer, rule: Rule | Absence, key: bytes, end: int) -> str:
+def with_thresholds(writer: Writer, rule: Formula, shard: int, ends: list[int]) -> dict[int, Frame]:
+    found = operands(writer, rule, shard, ends)
+    if isinstance(rule, Rule) and "threshold" in rule.values["when"].names:
+        at = thresholds.read(writer.state, rule, {key for keys in found.values() for key in keys})
+        for end, keys in found.items():
+            for key, record in keys.items():
+                record["threshold"] = at(key, end)
+    return found
+
+
+def spelled(node: Formula, operands: Record) -> Record:
+    """Name the operands as the job file does."""
+    texts = {alias: reference.text for alias, reference in node.references.items()}
+    texts |= {"threshold": "threshold"}
+    return {text: operands[alias] for alias, text in texts.items() if alias in operands}
+
+
+def alert_id(writer: Writer, rule: Rule | Absence, key: bytes, end: int) -> str:
     parts = writer.state.job.name, rule.name, rule.revision, key, end
     return hashlib.sha256(pack(parts)).hexdigest()[:32]
 

@@ -38,6 +38,8 @@ def write(state: State, name: str, records: Iterable[Mapping[str, Any]]) -> int:
     rule, schema = _rule(state.job, name), _schema(state.job, name)
     rows: dict[bytes, Cells] = defaultdict(dict)
     for raw in records:
+        if "threshold" not in raw:
+            raise InputError(unknown("field", "threshold", raw))
         record = schema.read(raw)
         values = [record[field] for field in rule.key.fields]
         key = EVERY_KEY if values.count(None) == len(values) else rule.key.encode(values)
@@ -55,8 +57,6 @@ def load(state: State, name: str, path: str) -> int:
         for raw in reader:
             if isinstance(raw, Unreadable):
                 raise raw.error
-            if "threshold" not in raw:
-                raise InputError(unknown("field", "threshold", raw))
             yield raw
 
     with read_part(_schema(state.job, name), Part(name, path, kind_of(path))) as reader:

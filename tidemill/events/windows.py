@@ -4,6 +4,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
@@ -36,6 +37,14 @@ def window_frames(state: State, node: Window, shard: int, ends: Sequence[int]) -
                 parts[key].append(summary)
         frames[end] = {key: values.finish(values.merge(each)) for key, each in parts.items()}
     return frames
+
+
+def window_events(state: State, node: Window, key: bytes, end: int) -> list[Record]:
+    """Return the events of one key in one window, before its `where` is applied."""
+    shards, every = state.job.shards, replace(node, where=None)
+    shard = zlib.crc32(key) % shards
+    periods = _periods(state, node, shard, end - node.size + 1, end + 1)
+    return [e for _, events in periods for e in _grouped(every, events, shard, shards).get(key, ())]
 
 
 def operands(writer: Writer, node: Formula, shard: int, ends: Sequence[int]) -> dict[int, Frame]:

@@ -1,28 +1,68 @@
-"""Draw a job as a Mermaid flowchart."""
+"""A job as boxes and arrows, for Mermaid and for the console."""
 
-from tidemill.job.model import Job, Window
+from typing import Literal
+
+import msgspec
+
+from tidemill.job.model import Job, Rule, Window
 
 
-def mermaid(job: Job) -> str:
-    # Numbered nodes, since a name such as `end` means something to Mermaid.
-    sources = {name: f"source{n}" for n, name in enumerate(job.sources)}
-    sources |= {n: f"table{list(job.tables).index(n)}" for n in sources if n not in job.inputs}
+class Box(msgspec.Struct, frozen=True):
+    id: str
+    kind: Literal["source", "step", "table", "variable", "rule"]
+    name: str
+    use: str = ""
+    label: str = ""
+    """Its name in the metrics."""
+
+
+class Arrow(msgspec.Struct, frozen=True):
+    start: str
+    end: str
+    is_read: bool = False
+
+
+class Graph(msgspec.Struct, frozen=True):
+    boxes: list[Box]
+    arrows: list[Arrow]
+
+
+def graph(job: Job) -> Graph:
+    # Numbered, since a name such as `end` means something to Mermaid.
     tables = {name: f"table{n}" for n, name in enumerate(job.tables)}
-    lines = [f'{node}[("{name}")]' for name, node in sources.items() if name in job.inputs]
-    lines += [f'{node}[["{name}"]]' for name, node in tables.items()]
+    sources = tables | {name: f"source{n}" for n, name in enumerate(job.inputs)}
+    boxes = {sources[name]: Box(sources[name], "source", name, label=name) for name in job.inputs}
+    for name, id in tables.items():
+        if isinstance(job.nodes.get(name), Rule) or name in job.absences:
+            boxes[id] = Box(id, "rule", name, label=name)
+        else:
+            boxes[id] = Box(id, "variable" if name in job.nodes else "table", name, label=name)
+    arrows: list[Arrow] = []
     for root, chain in job.chains.items():
         makers = {root: sources[root]}
         for n, step in enumerate(chain.steps):
-            node = f"{sources[root]}_step{n}"
-            lines.append(f'{node}("{step.name}<br>{step.use}")')
-            lines += [f"{makers[name]} --> {node}" for name in step.inputs]
+            id = tables[step.name] if step.is_implied else f"{sources[root]}_step{n}"
+            box = boxes.get(id) or Box(id, "step", step.name, step.use)
+            boxes[id] = msgspec.structs.replace(box, label=chain.label(step))
+            arrows += [Arrow(makers[name], id) for name in step.inputs]
             if step.read:
-                lines.append(f"{sources[step.read.source]} -.-> {node}")
+                arrows.append(Arrow(sources[step.read.source], id, is_read=True))
             if step.table:
-                lines.append(f"{node} --> {tables[step.table]}")
-            makers |= dict.fromkeys(step.outputs, node)
+                arrows.append(Arrow(id, tables[step.table]))
+            makers |= dict.fromkeys(step.outputs, id)
     for name, timed in job.nodes.items():
         starts = [sources[timed.log.source.name]] if isinstance(timed, Window) else []
         starts += (tables[read] for read in dict(timed.reads) if read in tables)
-        lines += [f"{start} --> {tables[name]}" for start in starts]
+        arrows += [Arrow(start, tables[name]) for start in starts]
+    late = (name for name in job.events if f"{name}_late" in tables)
+    arrows += [Arrow(sources[name], tables[f"{name}_late"]) for name in late]
+    return Graph(
+        [*boxes.values()], [each for each in dict.fromkeys(arrows) if each.start != each.end]
+    )
+
+
+def mermaid(job: Job) -> str:
+    shapes, drawn = {"source": '[("{0}")]', "step": '("{0}<br>{1}")'}, graph(job)
+    lines = [b.id + shapes.get(b.kind, '[["{0}"]]').format(b.name, b.use) for b in drawn.boxes]
+    lines += [f"{a.start} {'-.->' if a.is_read else '-->'} {a.end}" for a in drawn.arrows]
     return "\n    ".join(["flowchart LR", *lines])

@@ -47,6 +47,11 @@ class Step:
     pace: Pace | None
     """Set if the executor is async."""
 
+    @property
+    def is_implied(self) -> bool:
+        """It is part of a total or a rule, and has its name. No job file can spell its output."""
+        return "\0" in self.outputs[0]
+
 
 @dataclass(frozen=True)
 class Chain:
@@ -57,6 +62,10 @@ class Chain:
     @property
     def reads(self) -> list[Read]:
         return list(dict.fromkeys(step.read for step in self.steps if step.read))
+
+    def label(self, step: Step) -> str:
+        """Name a step among those of all chains."""
+        return f"{self.root.name}.{step.name}"
 
 
 @dataclass(frozen=True, eq=False)

@@ -110,6 +110,7 @@ class Table(Schema):
         self.name = name
         self.root = root
         self.layout, self.salt, self.publish = spec.layout, spec.salt, spec.publish
+        self.redis = spec.redis
         self.group = group
         self.is_per_root = is_per_root
         self.time = time

@@ -100,6 +100,9 @@ class Stored(Options):
     layout: Literal["columns", "json"] = Field("columns", description="A cell per field, or one.")
     salt: int = Field(0, ge=0, le=256, description="Spread the row keys over this many prefixes.")
     publish: Queue | None = Field(None, description="The queue://NAME that gets each change.")
+    redis: str | None = Field(
+        None, description="The redis://HOST:PORT/DB that keeps a copy to serve."
+    )
 
 
 class TableSpec(Stored):

@@ -63,6 +63,9 @@ class BinlogFeed(Feed):
         self._end: tuple[int, int] | None = None
         self._open()
 
+    def position(self, partition: str) -> str:
+        return "binlog {}, offset {}".format(*self._safe)
+
     def _poll(self, limit: int) -> Batch | None:
         if self.input.until_idle and self._end and self._safe >= self._end:
             return None

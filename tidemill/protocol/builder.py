@@ -20,6 +20,8 @@ from tidemill.protocol.reads import PageReader
 from tidemill.protocol.runner import Runner
 from tidemill.protocol.state import State, View
 from tidemill.stores import Cells, Store
+from tidemill.watch.meter import Metered
+from tidemill.watch.trace import tracing
 
 LEASE_ATTEMPTS = 3
 
@@ -28,11 +30,11 @@ class Builder:
     """Belongs to one thread."""
 
     def __init__(self, job: Job, store: Store, tuning: Tuning, cache: Cache | None = None) -> None:
-        self.state = State(job, store)
+        self.counts: Counter[str] = Counter()
+        self.state = State(job, store := Metered(store, self.counts))
         self.mirror = Mirror(self.state)
         self.letters = DeadLetters(self.state, tuning.error_budget)
-        self.runners = {root: Runner(chain) for root, chain in job.chains.items()}
-        self.counts: Counter[str] = Counter()
+        self.runners = {root: Runner(chain, self.counts) for root, chain in job.chains.items()}
         self._job = job
         self._store = store
         self._tuning = tuning
@@ -109,7 +111,8 @@ class Builder:
     ) -> dict[bytes, Cells]:
         """Build the page of roots that `read` gives, and return it."""
 
-        def reject(error: StepError) -> None:
+        def reject(failed: Callable[[StepError], None], error: StepError) -> None:
+            failed(error)
             place = places.get(error.key, "")
             letter = RootLetter(place, error.step, str(error), error.source, error.key)
             if place:
@@ -123,7 +126,8 @@ class Builder:
             ticket = self._store.ticket(self.state.table)
             rows = read()
             view = self._view = self.state.view()
-            outputs = self.compute(chain, rows, view.floors, reject)
+            with tracing(self.state, view, self.runners[chain.root.name], rows) as failed:
+                outputs = self.compute(chain, rows, view.floors, partial(reject, failed))
             # HBase forgets a delete in the end, and a very old ticket could bring the row back.
             if time.time() < expiry:
                 for output in outputs:

@@ -16,7 +16,7 @@ from tidemill.errors import InputError
 from tidemill.job.schemas import EVENT_ID, Source
 from tidemill.limits import MAX_RECORD_BYTES, TOO_LARGE
 from tidemill.schema import pack
-from tidemill.times import END_OF_TIME, from_ms, to_ms
+from tidemill.times import END_OF_TIME, from_ms, time_text, to_ms
 from tidemill.types import EPOCH, TYPES
 
 Position = tuple[int, int, int]
@@ -154,5 +154,5 @@ def parse_position(text: str | int, versions: str) -> Position:
 def describe_position(position: Position, versions: str) -> str:
     number, offset, _ = position
     if number and versions == "time":
-        return f"{EPOCH + timedelta(milliseconds=number):%Y-%m-%dT%H:%M:%SZ}"
+        return time_text(number)
     return f"binlog {number}, offset {offset}" if number else str(offset)

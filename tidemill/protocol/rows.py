@@ -32,11 +32,18 @@ class Rows:
 
     def key(self, packed: bytes) -> bytes:
         """Spell a packed key as text."""
-        types, values = self.table.key.types, self.table.key.decode(packed)
+        return self._spelled(self.table.key.decode(packed))
+
+    def start(self, values: Sequence[Any]) -> bytes:
+        """Return what the keys begin with whose first fields have these values."""
+        return self._spelled(values) + b"|"
+
+    def _spelled(self, values: Sequence[Any]) -> bytes:
+        types = self.table.key.types
         if len(types) == 1:
             text = types[0].to_text(values[0])
         else:
-            parts = (kind.to_text(value) for kind, value in zip(types, values, strict=True))
+            parts = (kind.to_text(value) for kind, value in zip(types, values, strict=False))
             text = b"|".join(part.replace(b"\\", b"\\\\").replace(b"|", b"\\|") for part in parts)
         if salt := self.table.salt:
             text = SALT % (zlib.crc32(types[0].to_text(values[0])) % salt) + text
@@ -50,10 +57,8 @@ class Rows:
 
     def packed(self, row: bytes, key: Key) -> bytes | None:
         """Read a row key as the table's key, or as one that begins it."""
-        parts = [row := row[len(SALT % 0) :] if self.table.salt else row]
-        if len(self.table.key.fields) > 1:
-            escaped = re.findall(rb"((?:\\.|[^|\\])*)\|", row + b"|", re.DOTALL)
-            parts = [re.sub(rb"\\(.)", rb"\1", part, flags=re.DOTALL) for part in escaped]
+        row = row[len(SALT % 0) :] if self.table.salt else row
+        parts = split_key(row) if len(self.table.key.fields) > 1 else [row]
         try:
             values = [kind.from_text(part) for kind, part in zip(key.types, parts, strict=False)]
             return key.of(dict(zip(key.fields, values, strict=True)))
@@ -113,6 +118,11 @@ class Rows:
         # Unlike input, a step's text in a json field is a JSON string.
         kind = self.table.types[name]
         return value if kind is JSON else convert(name, kind, value)
+
+
+def split_key(text: bytes) -> list[bytes]:
+    escaped = re.findall(rb"((?:\\.|[^|\\])*)\|", text + b"|", re.DOTALL)
+    return [re.sub(rb"\\(.)", rb"\1", part, flags=re.DOTALL) for part in escaped]
 
 
 def _from_json(schema: Schema, text: bytes) -> Record:

@@ -2,17 +2,20 @@
 
 import inspect
 import traceback
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from itertools import compress, groupby
 from pathlib import Path
+from time import perf_counter_ns
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from tidemill.errors import StepError, TidemillError
 from tidemill.executor import DROP, Executor
 from tidemill.job.model import Chain, Read, Step
 from tidemill.schema import Record
+from tidemill.watch.meter import counting, micros_since
 
 if TYPE_CHECKING:
     from tidemill.protocol.loop import Loop
@@ -39,12 +42,12 @@ class Reader(Protocol):
 
 
 class Runner:
-    def __init__(self, chain: Chain) -> None:
-        self.chain = chain
+    def __init__(self, chain: Chain, counts: Counter[str]) -> None:
+        self.chain, self._counts = chain, counts
         self._executors: dict[tuple[str, ...], Executor] = {}
         self._cleanups = ExitStack()
-        self.watch: Callable[[Mapping[str, Column]], None] | None = None
-        """Called with all the values of each run."""
+        self.watch: Callable[[Step, Mapping[str, Column], float], None] | None = None
+        """Called after each step, with the values so far and its microseconds for each record."""
 
     def run(
         self,
@@ -54,34 +57,48 @@ class Runner:
     ) -> None:
         """Pass the roots through every step, and call `puts[table](root, record)` for each row."""
         columns = {self.chain.root.name: Column([(key,) for key in roots], list(roots.values()))}
+        counting.set(self._counts)
         for _, steps in groupby(self.chain.steps, key=lambda step: step.round):
             waiting = []
             for step in steps:
-                column = self._execute(step, [columns[name] for name in step.inputs])
+                started = perf_counter_ns()
+                lineages, values = _line_up([columns[name] for name in step.inputs], step.depths)
+                column = self._execute(step, lineages, values)
                 columns |= self._split(step, column)
                 if step.read:
                     keys = [at[0] for at in column.lineages]
                     asking = reader.ask(step.read, keys, column.values)
-                    waiting.append((step, column, self._each(step, column.lineages, asking)))
-                elif step.table:
+                    tokens = self._each(step, column.lineages, asking)
+                    waiting.append((step, column, tokens, len(lineages), micros_since(started)))
+                    continue
+                if step.table:
                     keys = [at[0] for at in column.lineages]
                     self._each(step, column.lineages, map(puts[step.table], keys, column.values))
+                self._done(step, columns, len(lineages), micros_since(started))
+            started = perf_counter_ns()
             reader.fetch()
-            for step, column, tokens in waiting:
+            share = micros_since(started) // max(1, len(waiting))
+            for step, column, tokens, calls, micros in waiting:
                 assert step.read
+                started = perf_counter_ns()
                 answers = reader.answer(step.read, tokens)
                 if answers and (found := getattr(self._executor(step), "found", None)):
                     answers = self._each(step, column.lineages, map(found, column.values, answers))
                 column.values[:] = answers
-        if self.watch:
-            self.watch(columns)
+                self._done(step, columns, calls, micros + share + micros_since(started))
 
     def close(self) -> None:
         self._executors.clear()
         self._cleanups.close()
 
-    def _execute(self, step: Step, inputs: list[Column]) -> Column:
-        lineages, values = _line_up(inputs, step.depths)
+    def _done(self, step: Step, columns: Mapping[str, Column], calls: int, micros: int) -> None:
+        label = self.chain.label(step)
+        self._counts[f"step calls:{label}"] += calls
+        self._counts[f"step micros:{label}"] += micros
+        if self.watch:
+            self.watch(step, columns, micros / max(1, calls))
+
+    def _execute(self, step: Step, lineages: list[Lineage], values: list[list[Any]]) -> Column:
         if not lineages:
             return Column([], [])
         execute = self._executor(step).execute
@@ -177,6 +194,7 @@ class Runner:
             raise self._failure(step, None, error) from error
 
     def _failure(self, step: Step, at: Lineage | None, error: Exception) -> StepError:
+        self._counts[f"step errors:{self.chain.label(step)}"] += 1
         root = self.chain.root
         where = f" on {root.name} {root.key.describe(at[0])}" if at else ""
         what = str(error)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from tidemill.errors import StoreError, TidemillError
+from tidemill.errors import NeedsDump, StoreError, TakenOver, TidemillError
 from tidemill.job.model import Job, Log
 from tidemill.protocol.change import VERSION_BYTES
 from tidemill.stores import Cells, Store
@@ -43,6 +43,9 @@ class View(NamedTuple):
     """By source, the stamp below which a cell counts as absent."""
     horizons: dict[str, int]
     """By source of events, or `table NAME`, the time before which its rows have expired."""
+    trace: bytes
+    """What `tidemill trace` asks for, if anything."""
+    is_scratch: bool
 
 
 class State:
@@ -60,8 +63,16 @@ class State:
         else:
             self.check_mirrors(stored)
             if stored.logic != self._ours.logic:
-                raise TidemillError("the job's logic has changed: run `tidemill rebuild` first")
+                raise TakenOver(
+                    "the job's logic has changed: run `tidemill rebuild` first, "
+                    "or `tidemill publish`"
+                )
         return self.view()
+
+    def claim_as_scratch(self) -> None:
+        """What is written to such a store is copied to nothing outside it."""
+        self.join()
+        self.note("scratch", b"1")
 
     def view(self) -> View:
         """Read the floors. Raises once another version of the job has taken over."""
@@ -70,10 +81,9 @@ class State:
         if not stored:
             raise StoreError(f"the state of job {self.job.name} has gone from the store")
         if (stored.logic, stored.epoch) != (self._ours.logic, self._ours.epoch):
-            raise TidemillError(
-                "another version of the job has taken over the store: restart with it"
-            )
-        return View(stored.generation.to_bytes(2), self._floors(cells), _horizons(cells))
+            raise TakenOver("another version of the job has taken over the store: restart with it")
+        generation, trace = stored.generation.to_bytes(2), cells.get(b"trace", b"")
+        return View(generation, self._floors(cells), _horizons(cells), trace, b"scratch" in cells)
 
     def floors(self) -> dict[str, bytes]:
         return self._floors(self._cells())
@@ -84,13 +94,15 @@ class State:
     def check_mirrors(self, stored: Fingerprint) -> None:
         """Raise unless the mirrors hold all that this job reads."""
         self._check_keys(stored)
-        lacking = [need for need in self._ours.holds if need not in stored.holds]
-        if lacking:
+        if lacking := self.lacking(stored):
             more = f" and {len(lacking) - 3} more" if len(lacking) > 3 else ""
             what = ", ".join(lacking[:3]) + more
-            raise TidemillError(f"the store does not hold {what}: run `tidemill full` first")
+            raise NeedsDump(f"the store does not hold {what}: run `tidemill full` first")
 
-    def publish(self, *, loaded: bool) -> None:
+    def lacking(self, stored: Fingerprint) -> list[str]:
+        return [need for need in self._ours.holds if need not in stored.holds]
+
+    def publish(self, *, loaded: bool, notes: Cells | None = None) -> None:
         """Take the store over. `loaded` says that the mirrors hold all that this job reads."""
         ours = self._ours
         if stored := self.stored():
@@ -101,7 +113,8 @@ class State:
             ours = msgspec.structs.replace(ours, holds=holds, keys=keys, generation=generation)
         else:
             self.forget_positions()
-        self.store.put(self.table, {ROW: {b"format": FORMAT, b"job": msgspec.json.encode(ours)}})
+        cells = {b"format": FORMAT, b"job": msgspec.json.encode(ours)}
+        self.store.put(self.table, {ROW: cells | (notes or {})})
 
     def raise_floors(self, stamp: bytes, sources: Iterable[str]) -> None:
         """Each stamp is a cell of its own, so a floor cannot fall."""

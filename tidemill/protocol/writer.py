@@ -1,8 +1,9 @@
 """Apply changes. Any number of writers may do so at once, late or twice."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
+from operator import attrgetter
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from tidemill.errors import InputError
@@ -13,6 +14,7 @@ from tidemill.job.schemas import Table
 from tidemill.protocol.builder import Builder
 from tidemill.protocol.cache import Cache, renew_tokens
 from tidemill.protocol.change import EVERY_KEY, PARTIAL, Change, collapse
+from tidemill.protocol.copies import copy_of
 from tidemill.protocol.fanouts import FanOuts
 from tidemill.protocol.flights import Flight
 from tidemill.protocol.layers import as_changes, as_items
@@ -85,6 +87,8 @@ class Writer(Builder):
             await_earlier()
             self._reject_patches(doubtful, view.generation)
         self.counts.update(changes=len(changes), stale=len(changes) - len(fresh))
+        for source, number in Counter(map(attrgetter("source"), changes)).items():
+            self.counts[f"from:{source}"] += number
 
     def finish(self) -> None:
         """Do all that changes have left for later."""
@@ -93,7 +97,7 @@ class Writer(Builder):
 
     def admit(self, changes: list[Change]) -> list[Change]:
         """Hand events to the variables, and return the changes that the mirrors should get."""
-        return self._intake.take(changes) if self._job.events else changes
+        return self._intake.take(changes) if self._job.events and changes else changes
 
     def pass_on(self, changes: list[Change]) -> None:
         """Apply changes that Tidemill made itself, one to a row."""
@@ -105,6 +109,8 @@ class Writer(Builder):
 
     def write_rows(self, table: Table, rows: Mapping[bytes, Cells], ticket: int) -> None:
         super().write_rows(table, rows, ticket)
+        if rows and table.redis and not (self._view or self.state.view()).is_scratch:
+            copy_of(self._job, table).replace(rows, ticket, self.lease_ms)
         if rows and table.publish:
             queue = self._queues.setdefault(table.publish, Queue(self._store, table.publish))
             queue.write(as_items(table, rows, ticket))

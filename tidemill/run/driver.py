@@ -21,9 +21,10 @@ from tidemill.formats.parts import Part
 from tidemill.formats.snapshot import Snapshot
 from tidemill.job.conf import Conf, Tuning
 from tidemill.protocol.state import State
+from tidemill.run import versions
 from tidemill.run.board import Board, Report, Stopped, total
 from tidemill.run.container import Container
-from tidemill.run.work import Work
+from tidemill.run.work import Work, files_of
 from tidemill.stream.feed import Input, feed_class
 
 WATCH_S = 0.25
@@ -75,6 +76,7 @@ class Driver:
         input, work = self.input(location, format, until_idle), self._work(0)
         feed_class(input)  # a missing extra is reported here, and not by the engine
         self.state.join()
+        versions.take_over(self.state)
         board, deadline = Board(self.state, work.attempt, work.run), math.inf
         outcome = _in_background(lambda: self.container.stream(work, input))
         for reports, _ in self._watch(board, outcome, ()):
@@ -114,8 +116,7 @@ class Driver:
             raise TidemillError(
                 "a cluster cannot reach an embedded store: give --store hbase://..."
             )
-        files = [(str(path.relative_to(job.path.parent)), path.read_bytes()) for path in job.files]
-        return msgspec.structs.replace(work, files=tuple(files))
+        return msgspec.structs.replace(work, files=files_of(job))
 
     def _watch(
         self, board: Board, outcome: Future[None], names: Collection[str]

@@ -5,7 +5,6 @@ import uuid
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from functools import partial
 from typing import Any, Self
 
 import msgspec
@@ -14,22 +13,20 @@ from tidemill.dump.events import Expire, Fire, Redo, Replay
 from tidemill.dump.load import Compare, Load
 from tidemill.dump.ranges import Build, Count, Prune
 from tidemill.errors import StoreError
-from tidemill.events.progress import Progress
 from tidemill.job.conf import Tuning
 from tidemill.job.model import Job
+from tidemill.protocol.state import State
 from tidemill.protocol.writer import Writer
 from tidemill.run.board import Board, Stopped
 from tidemill.run.work import Work
 from tidemill.stores import open_store
-from tidemill.stream.feed import Feed, Input, feed_class
-from tidemill.stream.worker import Worker
-from tidemill.times import now_ms
+from tidemill.stream.feed import Input
+from tidemill.stream.reader import Reader
 from tidemill.verify.tasks import CheckRoots, CheckRows
 
 # A page's records all die with it, by their reference counts. Looking for cycles among them as
 # often as Python likes would take a third of the time.
 ALLOCATIONS_PER_COLLECTION = 200_000
-MARK_MS = 500
 
 _decode_task = msgspec.json.Decoder(
     Load | Compare | Count | Build | Prune | CheckRoots | CheckRows | Replay | Redo | Fire | Expire
@@ -46,54 +43,38 @@ class Session:
         self._stack = ExitStack()
         self.store = self._stack.enter_context(open_store(work.store))
         self.writer = self._stack.enter_context(closing(Writer(self.job, self.store, self.tuning)))
-        self._board = Board(self.writer.state, work.attempt, work.run)
+        self._board = Board(State(self.job, self.store), work.attempt, work.run)
         self._run = work.run
 
     def perform(self, text: str, alive: Callable[[], object] = lambda: None) -> Counter[str]:
         """Do one task, calling `alive` between pages. It may be done twice, even at once."""
         task = _decode_task(text)
-        self.writer.counts = counts = Counter[str]()
-        self.writer.quiet_until, self.writer.is_in_pass = (
-            self._run,
-            isinstance(task, Build | Replay),
-        )
+        (counts := self.writer.counts).clear()
+        self.writer.quiet_until = self._run
+        self.writer.is_in_pass = isinstance(task, Build | Replay)
         with self._reporting(task.name, lambda: counts), suppress(Stopped):
             self._board.beat(task.name, lambda: counts)
             for _ in task.run(self.writer, self.tuning):
                 self._board.beat(task.name, lambda: counts)
                 alive()
             self._board.finish(task.name, counts)
-        return counts
+        return counts.copy()
 
     def write(self, method: str, arguments: tuple[Any, ...]) -> tuple[Any, Counter[str]]:
         """Do a piece of another writer's batch."""
-        self.writer.counts = Counter()
+        self.writer.counts.clear()
         return getattr(self.writer, method)(*arguments), self.writer.counts
 
     def follow(self, input: Input, processes: int = 1) -> Generator[int, None, None]:
         """Apply a stream until it ends or is stopped, yielding the size of each poll."""
-
-        def figures() -> Counter[str]:
-            return sum((each.counts for each in counting), Counter())
-
-        name, counting = f"reader {uuid.uuid4().hex[:8]}", list[Feed | Worker]()
-        with self._reporting(name, figures):
-            with closing(feed_class(input)(input, self.writer.state)) as feed:
-                worker = Worker(
-                    self.job, self.store, **dict(self.tuning) | {"processes": processes}
-                )
-                counting += feed, worker
-                is_at_end = False
-                try:
-                    with suppress(Stopped):
-                        self._board.beat(name, figures)
-                        for size in self._pump(feed, worker):
-                            yield size
-                            self._board.beat(name, figures)
-                        is_at_end = True
-                finally:
-                    worker.close(finish=is_at_end)
-            self._board.report(name, figures(), ended=True)
+        name, tuning = f"reader {uuid.uuid4().hex[:8]}", {"processes": processes}
+        reader = Reader(State(self.job, self.store), self.tuning.model_copy(update=tuning), input)
+        with self._reporting(name, reader.counts):
+            with closing(reader.run()) as sizes, suppress(Stopped):
+                for size in sizes:
+                    self._board.beat(name, reader.counts)
+                    yield size
+            self._board.report(name, reader.counts(), ended=True)
 
     def close(self) -> None:
         self._stack.close()
@@ -103,20 +84,6 @@ class Session:
 
     def __exit__(self, *error: object) -> None:
         self.close()
-
-    def _pump(self, feed: Feed, worker: Worker) -> Iterator[int]:
-        input, started, marked = feed.input.name, now_ms(), 0
-        progress = Progress(self.writer.state)
-        if self.job.is_timed:
-            progress.hold(input, feed.partitions())
-        while batch := feed.poll(self.tuning.batch_records):
-            worker.submit(batch.changes, batch.commit)
-            if self.job.is_timed and now_ms() > marked + MARK_MS:
-                worker.submit([], partial(progress.save, input, feed.progress(), set(feed.carried)))
-                marked = now_ms()
-            size, batch = len(batch.changes), None  # which frees the changes as they are applied
-            yield size
-        worker.end(input, started)
 
     @contextmanager
     def _reporting(self, name: str, counts: Callable[[], Counter[str]]) -> Iterator[None]:

@@ -30,9 +30,11 @@ class Site:
         worker = self.conf.worker.model_copy(update=options)
         self.conf = self.conf.model_copy(update={"worker": worker})
 
+    def location(self, given: str | None = None) -> str:
+        return given or expand(self.conf.store) or str(self._job.path.parent / ".tidemill")
+
     def store(self, location: str | None = None) -> Store:
-        default = self._job.path.parent / ".tidemill"
-        store = open_store(location or expand(self.conf.store) or str(default))
+        store = open_store(self.location(location))
         store.probe()
         return store
 

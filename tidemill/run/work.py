@@ -12,6 +12,9 @@ import msgspec
 from tidemill.job import load_job
 from tidemill.job.model import Job
 
+Files = tuple[tuple[str, bytes], ...]
+"""A job's files, by their paths in its folder, with the job file first."""
+
 
 class Work(msgspec.Struct, frozen=True):
     job: str
@@ -19,8 +22,8 @@ class Work(msgspec.Struct, frozen=True):
     tuning: dict[str, Any]
     attempt: str
     run: int = 0
-    files: tuple[tuple[str, bytes], ...] = ()
-    """The job's files, the job file first, for machines that lack its folder."""
+    files: Files = ()
+    """For machines that lack its folder."""
 
     def encode(self) -> str:
         return msgspec.json.encode(self).decode()
@@ -30,13 +33,22 @@ class Work(msgspec.Struct, frozen=True):
         return msgspec.json.decode(text, type=cls)
 
     def load_job(self) -> Job:
-        return load_job(_unpacked(self.files) if self.files else self.job)
+        return load_job(unpacked(self.files) if self.files else self.job)
+
+
+def files_of(job: Job) -> Files:
+    return tuple((str(path.relative_to(job.path.parent)), path.read_bytes()) for path in job.files)
 
 
 @cache
-def _unpacked(files: tuple[tuple[str, bytes], ...]) -> Path:
+def unpacked(files: Files) -> Path:
+    """Return the job file, in a folder that lasts as long as this process."""
     folder = Path(tempfile.mkdtemp(prefix="tidemill-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return unpack(files, folder)
+
+
+def unpack(files: Files, folder: Path) -> Path:
     for name, content in files:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)

@@ -70,6 +70,10 @@ class Feed(ABC):
         """Say how far this reader has got in each of its partitions, by time of arrival."""
         return dict(self._times)
 
+    def position(self, partition: str) -> str:
+        """Describe the place that this reader has got to."""
+        return ""
+
     @abstractmethod
     def _poll(self, limit: int) -> Batch | None: ...
 
@@ -79,12 +83,12 @@ class Feed(ABC):
     def _decode(self, messages: Iterable[Message], commit: Callable[[], None] | None) -> Batch:
         """Messages before one that stops the stream are applied, but not committed."""
         changes: list[Change] = []
-        is_timed, times = self._state.job.is_timed, dict[str, int]()
+        times: dict[str, int] = {}
         try:
             for message in messages:
                 made, time = self._changes(message)
                 changes += made
-                if is_timed and made:
+                if made:
                     self.carried.add(made[0].source)
                     # The least, in case the arrivals are only roughly in order.
                     times[message.partition] = min(time, times.get(message.partition, time))

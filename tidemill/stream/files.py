@@ -148,6 +148,9 @@ class FileFeed(Feed):
     def progress(self) -> dict[str, int]:
         return {"": min((self._times.get(str(t.path), 0) for t in self._listed), default=0)}
 
+    def position(self, partition: str) -> str:
+        return ", ".join(f"{tail.path.name}:{tail.mark.lines}" for tail in self._listed[-5:])
+
     def _poll(self, limit: int) -> Batch | None:
         try:
             now, self._listed = now_ms(), self._list()

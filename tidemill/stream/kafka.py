@@ -104,6 +104,10 @@ class KafkaFeed(Feed):
         names = (f"{each.topic}[{each.partition}]" for each in ours)
         return {name: self._times[name] for name in names if name in self._times}
 
+    def position(self, partition: str) -> str:
+        offsets = {"{}[{}]".format(*each): f"offset {at}" for each, at in self._read.items()}
+        return offsets.get(partition, "")
+
     def _poll(self, limit: int) -> Batch | None:
         if not (first := self._consumer.poll(IDLE_S)):
             return None if self.input.until_idle and self._is_at_end() else Batch([])

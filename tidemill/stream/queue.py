@@ -41,6 +41,9 @@ class QueueFeed(Feed):
     def progress(self) -> dict[str, int]:
         return {name: time for name, time in self._times.items() if int(name) in self._ours}
 
+    def position(self, partition: str) -> str:
+        return f"parcel {sum(at for log, at in self._read.items() if log[0] == int(partition))}"
+
     def _poll(self, limit: int) -> Batch | None:
         if time.monotonic() > self._beat_at:
             self._ours, self._beat_at = self._peers.beat(), time.monotonic() + 1

@@ -24,6 +24,7 @@ from tidemill.stores import Store
 from tidemill.stream.buffer import Buffer
 from tidemill.stream.dispatch import HOT, Dispatcher
 from tidemill.times import now_ms
+from tidemill.watch.pulse import Heart, Pulse
 
 HOT_PAUSE_S = 0.1
 """Between a hot key's batches, so that its repeats gather and collapse."""
@@ -60,6 +61,10 @@ class Worker:
         self._duties = Duties(job, store, self._tuning, self._buffer.fail)
         for thread in self._threads:
             thread.start()
+        self.more_counts: list[Counter[str]] = []
+        self._heart = Heart(State(job, store), Pulse(input=OWN_INPUT))
+        self.pulse = self._heart.pulse
+        self._heart.start(self._take_pulse)
 
     def emit(self, source: str, record: Mapping[str, Any]) -> None:
         """Add an event."""
@@ -99,6 +104,7 @@ class Worker:
     @property
     def counts(self) -> Counter[str]:
         each = [*(writer.counts for writer in self._writers), *self._duties.counts]
+        each += self.more_counts
         return sum((Counter(dict(counts)) for counts in each), Counter())
 
     def close(self, *, finish: bool = True) -> None:
@@ -115,6 +121,7 @@ class Worker:
             self._threads[-1].join()
             if self._crew:
                 self._crew.close()
+            self._heart.end(str(self._buffer.error or "") or self.pulse.ended or "finished")
         if self._buffer.error:
             raise self._buffer.error
 
@@ -127,6 +134,14 @@ class Worker:
                 self.end(OWN_INPUT, now_ms())
         finally:
             self.close()
+
+    def _take_pulse(self) -> Counter[str]:
+        sources, hot = self._job.sources, sorted(self._dispatcher.hot)
+        self.pulse.buffer = self._buffer.size / self._tuning.buffer_records
+        self.pulse.hot_keys = [
+            f"{name} {sources[name].key.describe(key)}" for name, key in hot if key
+        ]
+        return self.counts
 
     def _version(self, position: str | int) -> bytes:
         return change.version(self._job.epoch, change.parse_position(position, self._job.versions))
@@ -141,7 +156,8 @@ class Worker:
     def _apply(self, lane: int, writer: Writer) -> None:
         while parcels := self._buffer.take(lane):
             changes, added = [c for parcel in parcels for c in parcel.changes], writer.fanouts.added
-            writer.apply(changes, partial(self._buffer.await_earlier, parcels))
+            if changes:
+                writer.apply(changes, partial(self._buffer.await_earlier, parcels))
             self._buffer.finish(parcels)
             if writer.fanouts.added > added:
                 self._calls.put(True)

@@ -17,7 +17,7 @@ from tidemill.formats.snapshot import Snapshot
 from tidemill.job import load_job
 from tidemill.job.code import forget_modules
 from tidemill.job.conf import Tuning
-from tidemill.job.model import Job
+from tidemill.job.model import Job, Step
 from tidemill.protocol.change import Change, collapse, delete, event, upsert, version
 from tidemill.protocol.rows import Rows
 from tidemill.protocol.runner import Column
@@ -93,7 +93,7 @@ class _Run:
 
     def writer(self) -> Writer:
         writer = Writer(self.job, self.store, Tuning(fanout_rows=1))
-        writer.state.join()
+        writer.state.claim_as_scratch()
         for runner in writer.runners.values():
             runner.watch = self._remember
         return writer
@@ -109,13 +109,14 @@ class _Run:
     def table(self, name: str) -> dict[bytes, Cells]:
         return {key: cells for page in self.store.pages(name) for key, cells in page.items()}
 
-    def _remember(self, columns: Mapping[str, Column]) -> None:
+    def _remember(self, step: Step, columns: Mapping[str, Column], micros: float) -> None:
         root = next(iter(columns))
-        self.values |= {(root, at[0]): {} for at in columns[root].lineages}
-        for name, column in columns.items():
-            for at, value in zip(*column, strict=True):
-                values = self.values[root, at[0]]
-                values[name] = values.get(name, "") + repr(value)
+        for name in step.outputs:
+            texts = {at[0]: "" for at in columns[root].lineages}
+            for at, value in zip(*columns[name], strict=True):
+                texts[at[0]] += repr(value)
+            for key, text in texts.items():
+                self.values.setdefault((root, key), {})[name] = text
 
 
 def _stream(path: Path, history: list[Delivery]) -> _Run:

@@ -56,7 +56,7 @@ class Sandbox:
         self._job = load_job(job)
         self._store = MemoryStore()
         self._writer = Writer(self._job, self._store, Tuning())
-        self._writer.state.join()
+        self._writer.state.claim_as_scratch()
         self._offsets = count(1)
         self._apply(self._change(name, row, None) for name in rows for row in rows[name])
 

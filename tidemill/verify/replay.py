@@ -129,7 +129,7 @@ class Replaying(Verification):
                 yield tasks.shortened(each)
 
     def _again(self, suspects: list[Difference]) -> dict[bytes, Difference]:
-        tables, found = self.driver.state.job.tables, {}
+        tables, found = self.driver.state.job.tables, dict[bytes, Difference]()
         for name in {each.table for each in suspects}:
             rows = (each.row for each in suspects if each.table == name)
             found |= {each.name: each for each in self._differing(tables[name], rows)}

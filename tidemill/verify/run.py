@@ -11,6 +11,8 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
+import msgspec
+
 from tidemill.dump import passes
 from tidemill.dump.load import Load
 from tidemill.errors import TidemillError
@@ -26,6 +28,7 @@ from tidemill.run.board import Board, Stopped
 from tidemill.run.driver import Driver
 from tidemill.stores import open_store
 from tidemill.stores.base import MAX_TICKET_LAG_MS
+from tidemill.times import now_ms
 from tidemill.verify import tasks
 from tidemill.verify.compare import Check, Comparer, Difference
 from tidemill.verify.tasks import CheckRoots, CheckRows, Span
@@ -35,6 +38,13 @@ LOOKS = 3
 END_OF_LOG = (2**64 - 1, 2**64 - 1, 2**32 - 1)
 
 log = logging.getLogger("tidemill")
+
+
+class Verified(msgspec.Struct, frozen=True):
+    time: int
+    checked: int
+    wrong: int
+    repaired: int
 
 
 @dataclass
@@ -57,6 +67,9 @@ class Verification:
         state.join()
         with ExitStack() as stack:
             self._verify(report, stack)
+        checked = self.counts["roots"] or self.counts["rows"]
+        verified = Verified(now_ms(), checked, self.counts["wrong"], self.counts["repaired"])
+        state.note("verified", msgspec.json.encode(verified))
         return self.counts
 
     def _verify(self, report: Callable[[Difference, bool], None], stack: ExitStack) -> None:
@@ -103,7 +116,7 @@ class Verification:
         state = State(self.driver.state.job, stack.enter_context(open_store(location)))
         if state.stored():
             raise TidemillError(f"{location} is in use: give --scratch an unused store")
-        state.join()
+        state.claim_as_scratch()
         return state
 
     def _spans(self, comparer: Comparer, check: Check) -> Iterator[Span]:

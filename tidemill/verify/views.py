@@ -10,7 +10,7 @@ from tidemill.stores import Cells, Store
 
 class ReadOnly(Store):
     def __init__(self, store: Store) -> None:
-        self._store = store
+        self.location, self._store = store.location, store
 
     def get(self, table: str, keys: Collection[bytes]) -> dict[bytes, Cells]:
         return self._store.get(table, keys)
@@ -26,10 +26,14 @@ class ReadOnly(Store):
     def add(self, table: str, sets: Mapping[bytes, Collection[bytes]]) -> None:
         """Links matter only to rows that are written."""
 
-    def put(self, *arguments: Any, **named: Any) -> NoReturn:
-        raise NotImplementedError("verify writes nothing")
+    def put(self, table: str, rows: Mapping[bytes, Cells]) -> None:
+        if rows:
+            self.replace()
 
-    delete = replace = ticket = put
+    def replace(self, *arguments: Any, **named: Any) -> NoReturn:
+        raise NotImplementedError("this store is read only")
+
+    delete = ticket = replace
 
 
 class Overlay(ReadOnly):

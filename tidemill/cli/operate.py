@@ -1,0 +1,135 @@
+"""The commands of the person on call."""
+
+import shlex
+import sys
+import time
+from contextlib import closing
+from itertools import islice
+from typing import Annotated
+
+import msgspec
+import typer
+
+from tidemill.cli import reports, terminal
+from tidemill.cli.shared import Conf, JobPath, Json, Key, Store, TableName, running, written
+from tidemill.errors import TidemillError, unknown
+from tidemill.job import load_job
+from tidemill.protocol.state import State
+from tidemill.run import publish as publishing
+from tidemill.run import versions
+from tidemill.run.site import Site
+from tidemill.run.work import unpack
+from tidemill.watch import explain as explaining
+from tidemill.watch import status as statuses
+from tidemill.watch import trace as tracing
+
+MaxLag = Annotated[float, typer.Option(min=0, help="Seconds of lag above which it is unhealthy.")]
+
+
+def status(
+    job: JobPath, json: Json = False, max_lag: MaxLag = 60, conf: Conf = None, store: Store = None
+) -> None:
+    """Show the workers, the lag and any dump. Exits 1 if the job is unhealthy."""
+    with running(job, conf, store) as state:
+        found, _ = statuses.read(state, max_lag)
+        found.ticket_lead_s = max(0, round(state.store.ticket(state.table) / 1000 - time.time()))
+    print(msgspec.json.encode(found).decode() if json else reports.status(found))
+    if found.problems:
+        raise TidemillError("\n".join(map(reports.printable, found.problems)))
+
+
+def explain(
+    job: JobPath,
+    table: TableName,
+    key: Key,
+    json: Json = False,
+    conf: Conf = None,
+    store: Store = None,
+) -> None:
+    """Show how a row comes about, or why there is none. Exits 1 if the stored row is wrong."""
+    with running(job, conf, store) as state:
+        found = explaining.explain(state, table, key)
+    print(msgspec.json.encode(found).decode() if json else reports.explanation(found))
+    raise typer.Exit(found.is_wrong)
+
+
+def trace(
+    job: JobPath,
+    source: Annotated[str | None, typer.Argument(help="The root of a chain, or events.")] = None,
+    key: Annotated[list[str] | None, typer.Argument(help="The values of one row's key.")] = None,
+    sample: Annotated[
+        float | None, typer.Option(min=0, max=1, help="The share to show; 0.01 without a key.")
+    ] = None,
+    count: Annotated[int | None, typer.Option(min=1, help="End after this many.")] = None,
+    json: Json = False,
+    conf: Conf = None,
+    store: Store = None,
+) -> None:
+    """Show records as running workers build them, step by step."""
+    stop = terminal.stop_on_signal()
+    with running(job, conf, store) as state:
+        if source and source not in (known := {*state.job.chains, *state.job.events}):
+            raise TidemillError(unknown("root of a chain, or source of events,", source, known))
+        packed = state.job.sources[source].key.encode(key) if source and key else None
+        request = tracing.Request(
+            source, packed, (1 if key else 0.01) if sample is None else sample
+        )
+        print("waiting for records; Ctrl-C ends", file=sys.stderr)
+        with closing(tracing.follow(state, request, stop)) as stories:
+            for story in islice(stories, count):
+                text = msgspec.json.encode(story).decode() if json else reports.story(story, True)
+                print(text, flush=True)
+
+
+def publish(
+    job: JobPath,
+    restore: Annotated[
+        bool, typer.Option("--restore", help="Go back to the version before the running one.")
+    ] = False,
+    conf: Conf = None,
+    store: Store = None,
+) -> None:
+    """Have running workers take a changed job. One that would fail is refused."""
+    with written(job, conf, store) as state:
+        location = store or (None if conf else state.store.location)
+        if restore:
+            if len(known := versions.history(state)) < 2:
+                raise TidemillError("the store holds no earlier version of this job")
+            folder = state.job.path.parent / ".tidemill" / "versions" / known[1].id
+            job = str(unpack(versions.files(state, known[1].id), folder))
+            state = State(load_job(job), state.store)
+            print(f"the files of version {known[1].id} are in {folder}")
+        try:
+            id, workers = publishing.publish(state)
+        except TidemillError as error:
+            raise TidemillError(f"{error}\nrefused: the job runs on as it was") from error
+        print(f"version {id} is published: {terminal.counted(len(workers), 'worker(s)')} took it")
+        if state.noted("stale"):
+            site = ["--conf", conf] if conf else []
+            site += ["--store", location] if location and (store or restore) else []
+            print("earlier logic wrote the rows that are there; to bring them up to date, run:")
+            print(" ", shlex.join(["tidemill", "rebuild", job, *site]))
+
+
+def serve(
+    job: JobPath,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on.")] = 8470,
+    host: Annotated[
+        str, typer.Option(help="The address to bind. Any but loopback needs TIDEMILL_TOKEN.")
+    ] = "127.0.0.1",
+    push: Annotated[
+        str | None, typer.Option(help="Push the metrics to this OpenTSDB, as http://HOST:PORT.")
+    ] = None,
+    max_lag: MaxLag = 60,
+    conf: Conf = None,
+    store: Store = None,
+) -> None:
+    """Serve the tables, the metrics and the console over HTTP."""
+    try:
+        from tidemill.serve.app import run
+    except ModuleNotFoundError as error:
+        remedy = "run pip install '.[serve]' in Tidemill's folder"
+        raise TidemillError(f"serve needs {error.name}: {remedy}") from error
+    loaded = load_job(job)
+    site = Site(loaded, conf)
+    run(loaded, site.location(store), host, port, push, max_lag, site.conf.worker.live)

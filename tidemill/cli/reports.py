@@ -1,0 +1,129 @@
+"""A status, an explanation and a story, as text for a terminal."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from tidemill.cli.terminal import counted
+from tidemill.times import time_text
+from tidemill.watch.explain import Explanation
+from tidemill.watch.status import Status
+from tidemill.watch.story import Story, Values
+
+VERDICTS = {
+    "different": "the stored row is WRONG",
+    "missing": "the row is MISSING from the table",
+    "extra": "the table should NOT have this row",
+    "unchecked": "not checked",
+}
+
+
+def printable(line: str) -> str:
+    """Data must not steer the terminal."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)
+
+
+def status(found: Status) -> str:
+    return "\n".join(map(printable, _status(found)))
+
+
+def explanation(found: Explanation) -> str:
+    return "\n".join(map(printable, _explanation(found)))
+
+
+def story(told: Story, is_timed: bool) -> str:
+    return "\n".join(map(printable, _story(told, is_timed)))
+
+
+def _status(found: Status) -> Iterator[str]:
+    yield f"{found.job} is {'NOT healthy' if found.problems else 'healthy'}"
+    alive = sum(worker.state == "alive" for worker in found.workers)
+    yield f"workers: {alive} alive"
+    for each in found.workers:
+        load = f", buffer {each.buffer:.0%}" if each.state == "alive" else ""
+        hot = f", hot: {'; '.join(each.hot_keys)}" if each.hot_keys and load else ""
+        yield f"  {each.id}  {each.state}, pid {each.pid} on {each.host}, {each.input}{load}{hot}"
+    if found.partitions:
+        yield f"lag: {_seconds(found.lag_s)}"
+    for part in found.partitions:
+        yield f"  {part.name or part.input}  {part.position}, lag {_seconds(part.lag_s)}"
+    if rates := [f"{name} {s.rate:,.1f}/s" for name, s in found.sources.items() if s.rate]:
+        yield f"rate: {', '.join(rates)}"
+    if found.watermark:
+        yield f"watermark: {time_text(found.watermark)}"
+    if name := found.slowest_step:
+        step, total = found.steps[name], sum(each.seconds for each in found.steps.values())
+        cost = f"{1e6 * step.seconds / max(1, step.calls):,.1f} µs a record"
+        yield f"slowest step: {name}, {cost}, {step.seconds / (total or 1):.0%} of the steps' time"
+    yield f"snapshot: {found.snapshot or 'none'}"
+    if dump := found.dump:
+        done = f", {dump.done:.0%} of its tasks done" if dump.done is not None else ""
+        how = "running" if dump.is_running else "unfinished"
+        yield f"{how}: {dump.command}, in its {dump.stage} pass{done}"
+    if last := found.verified:
+        repaired = f", {last.repaired:,} repaired" * bool(last.repaired)
+        figures = f"{last.checked:,} checked, {last.wrong:,} wrong{repaired}"
+        yield f"last verify: {time_text(last.time)}, {figures}"
+    else:
+        yield "last verify: never"
+    for version in found.versions[:1]:
+        stale = "; earlier logic wrote some rows: run `tidemill rebuild`" * found.needs_rebuild
+        yield f"version: {version.id}, since {time_text(version.since)}{stale}"
+    yield f"dead letters: {found.dead_letters}"
+    yield f"pending fan-outs: {found.fanouts}"
+    for receiver, number in found.unsent_alerts.items():
+        yield f"outbox of {receiver}: {counted(number, 'alert(s)')}"
+    yield f"tickets: {found.ticket_lead_s} s ahead of the clock"
+
+
+def _explanation(found: Explanation) -> Iterator[str]:
+    right = "the stored row is right" if found.stored else "there is no row, which is right"
+    yield f"{found.table} {found.key}: {VERDICTS.get(found.verdict, right)}"
+    yield from (f"  {note}" for note in found.notes)
+    if names := sorted(found.stored | found.expected):
+        yield from ("", "cells")
+    for name in names:
+        stored, expected = (_json(each.get(name)) for each in (found.stored, found.expected))
+        is_same = stored == expected or (found.verdict == "unchecked" and not found.expected)
+        yield (
+            f"  {name}: {stored}" if is_same else f"! {name}: stored {stored}, expected {expected}"
+        )
+    if found.rows:
+        yield from ("", "source rows")
+    for row in found.rows:
+        yield f"  {row.source} {row.key}  ({row.version})"
+        if row.record:
+            yield f"    {_json(row.record)}"
+    for told in found.stories:
+        if told.steps or told.error:
+            yield from ("", *_story(told, is_timed=False))
+
+
+def _story(told: Story, is_timed: bool) -> Iterator[str]:
+    yield f"steps for {told.source} {told.key}"
+    shown: set[str] = set()
+    for step in told.steps:
+        if all(step.inputs.values()):
+            yield from _values({n: v for n, v in step.inputs.items() if n not in shown}, "  ")
+            time = f"  {step.micros:,.1f} µs" if is_timed and step.micros is not None else ""
+            yield f"  {step.step}: {step.use}({', '.join(step.inputs)}){time}"
+            yield from _values(step.outputs, "    ")
+            shown |= {*step.inputs, *step.outputs}
+    if told.error:
+        yield f"  {told.error}"
+    elif not told.steps:
+        yield "  the source has no such row now, so its rows are removed"
+
+
+def _values(values: Values, indent: str) -> Iterator[str]:
+    for name, each in values.items():
+        yield from (f"{indent}{name} = {text}" for text in [*map(_json, each)] or ["dropped"])
+
+
+def _json(value: Any) -> str:
+    return msgspec.json.format(msgspec.json.encode(value), indent=0).decode()
+
+
+def _seconds(lag_s: float | None) -> str:
+    return "none known" if lag_s is None else f"{lag_s:,.1f} s"

@@ -1,0 +1,84 @@
+"""Put a changed job in the place of the running one, unless it would fail."""
+
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import closing
+
+from tidemill.errors import NeedsDump, StepError, TidemillError
+from tidemill.job import load_job
+from tidemill.job.conf import Tuning
+from tidemill.protocol.builder import Builder
+from tidemill.protocol.letters import DeadLetters, RootLetter
+from tidemill.protocol.state import State
+from tidemill.run import versions
+from tidemill.verify.views import ReadOnly
+from tidemill.watch.pulse import DUMP, Pulse, pulses
+
+TRIAL_RANGES, TRIAL_ROWS = 10, 50
+WAIT_S = 60
+
+
+def publish(state: State) -> tuple[str, list[Pulse]]:
+    """Return the version's id, and the workers that now run it."""
+    stored = state.stored()
+    assert stored
+    try:
+        state.check_mirrors(stored)
+    except NeedsDump as error:
+        raise NeedsDump(f"{error}. Running workers then take this version by themselves") from None
+    id = versions.save(state)
+    try:
+        # From the stored copy, as workers will, so that a file that is not in `files` is missed.
+        _try(State(load_job(versions.path(state, id)), state.store))
+        inputs = {worker.input for worker in _ask(state, id)}
+        versions.take_over(state)
+    finally:
+        versions.forget(state, id)
+
+    def have_switched(workers: list[Pulse]) -> bool:
+        return inputs <= {w.input for w in workers} and all(w.version == id for w in workers)
+
+    return id, [worker for worker in _await(state, have_switched) if worker.version == id]
+
+
+def _try(state: State) -> None:
+    """Run each chain on a few hundred of its roots, and write nothing."""
+    known = {(e.source, e.key) for e in DeadLetters(state) if isinstance(e, RootLetter)}
+
+    def refuse(error: StepError) -> None:
+        if (error.source, error.key) not in known:
+            raise error
+
+    with closing(Builder(state.job, ReadOnly(state.store), Tuning())) as builder:
+        for root, chain in state.job.chains.items():
+            ranges = builder.mirror.ranges(builder.mirror.prefixes[root], 1)
+            for edges in ranges[:: -(-len(ranges) // TRIAL_RANGES)]:
+                size = TRIAL_ROWS * max(1, TRIAL_RANGES // len(ranges))
+                rows = state.store.scan(state.table, *edges, size)
+                builder.compute(chain, rows, state.floors(), refuse)
+
+
+def _ask(state: State, id: str) -> list[Pulse]:
+    """A worker's machine may lack what this one has."""
+    proposal = f"{id} {uuid.uuid4().hex[:8]}"
+    state.note("proposed", proposal.encode())
+    try:
+        workers = _await(state, lambda all_: all(proposal in w.answers for w in all_ if w.version))
+    finally:
+        state.note("proposed", b"")
+    for worker in workers:
+        silence = "it did not answer" if worker.version else "it is not `live`, so stop it first"
+        if problem := worker.answers.get(proposal, silence):
+            who = f"worker {worker.id} (pid {worker.pid} on {worker.host})"
+            raise TidemillError(f"{who} cannot take this version: {problem}")
+    return workers
+
+
+def _await(state: State, is_ready: Callable[[list[Pulse]], bool]) -> list[Pulse]:
+    deadline = time.monotonic() + WAIT_S
+    while True:
+        workers = [each for each in pulses(state) if each.is_alive and each.id != DUMP]
+        if is_ready(workers) or time.monotonic() > deadline:
+            return workers
+        time.sleep(0.2)

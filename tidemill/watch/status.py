@@ -1,0 +1,215 @@
+"""Is it caught up? Everything here is read from the store, so any machine can ask."""
+
+from collections import Counter
+from collections.abc import Iterable
+from itertools import islice
+
+import msgspec
+
+from tidemill.dump.passes import unfinished
+from tidemill.errors import TidemillError
+from tidemill.events import outbox
+from tidemill.events.progress import Progress
+from tidemill.protocol.change import describe_position, split_version
+from tidemill.protocol.fanouts import pending
+from tidemill.protocol.letters import DeadLetters
+from tidemill.protocol.state import State
+from tidemill.run.versions import Version, history
+from tidemill.times import now_ms
+from tidemill.verify.run import Verified
+from tidemill.watch.meter import labelled
+from tidemill.watch.pulse import DUMP, Place, Pulse, pulses
+
+FRESH_MS = 4000
+"""A place that was written longer ago than this has stood still since."""
+MAX_COUNTED = 10_000
+
+
+class Worker(msgspec.Struct):
+    id: str
+    state: str
+    """`alive`, `lost`, `stopped`, `finished` or `failed`."""
+    error: str
+    host: str
+    pid: int
+    input: str
+    version: str
+    seen: int
+    buffer: float
+    hot_keys: list[str]
+
+
+class Partition(msgspec.Struct):
+    input: str
+    name: str
+    position: str
+    lag_s: float | None
+    sources: list[str]
+
+
+class Source(msgspec.Struct):
+    records: int
+    rate: float
+    lag_s: float | None
+
+
+class Step(msgspec.Struct):
+    calls: int
+    seconds: float
+    errors: int
+    rate: float
+    busy: float
+    """Seconds spent in it, for each second."""
+
+
+class Dump(msgspec.Struct):
+    command: str
+    stage: str
+    is_running: bool
+    done: float | None
+    read: int
+    written: int
+
+
+class Status(msgspec.Struct):
+    job: str
+    time: int = msgspec.field(default_factory=now_ms)
+    problems: list[str] = []
+    """Empty if the job is healthy."""
+    versions: list[Version] = []
+    needs_rebuild: bool = False
+    snapshot: str | None = None
+    dump: Dump | None = None
+    verified: Verified | None = None
+    workers: list[Worker] = []
+    partitions: list[Partition] = []
+    lag_s: float | None = None
+    watermark: int | None = None
+    sources: dict[str, Source] = {}
+    steps: dict[str, Step] = {}
+    slowest_step: str | None = None
+    rows_rate: float = 0
+    cache_hits: float | None = None
+    dead_letters: int = 0
+    fanouts: int = 0
+    unsent_alerts: dict[str, int] = {}
+    ticket_lead_s: float | None = None
+
+
+def read(state: State, max_lag_s: float) -> tuple[Status, list[Pulse]]:
+    job, status = state.job, Status(state.job.name)
+    if not state.stored():
+        status.problems.append("the store holds nothing of this job yet: run `tidemill full`")
+        return status, []
+    beating = _current(pulses(state))
+    readers = [each for each in beating if each.id != DUMP]
+    status.versions, status.needs_rebuild = history(state), bool(state.noted("stale"))
+    if floor := min((f for name, f in state.floors().items() if name in job.captured), default=b""):
+        status.snapshot = describe_position(split_version(floor[2:])[1], job.versions)
+    if dump := unfinished(state):
+        pulse = next((each for each in beating if each.id == DUMP), Pulse())
+        figures = pulse.counts.get("read", 0), pulse.counts.get("written", 0)
+        status.dump = Dump(dump.command, dump.stage, pulse.is_alive, pulse.done, *figures)
+    if note := state.noted("verified"):
+        status.verified = msgspec.json.decode(note, type=Verified)
+    if job.is_timed and (mark := Progress(state).slowest()):
+        status.watermark = mark.time
+    status.workers, status.partitions = list(map(_worker, readers)), _partitions(readers)
+    status.lag_s = _worst(status.partitions)
+    _add_figures(status, job.inputs, beating)
+    status.dead_letters = _how_many(DeadLetters(state))
+    status.fanouts = len(pending(state))
+    status.unsent_alerts = {name: _how_many(outbox.waiting(state, name)) for name in job.receivers}
+    status.problems = list(_problems(state, status, max_lag_s))
+    return status, beating
+
+
+def _current(found: list[Pulse]) -> list[Pulse]:
+    """A worker that has gone still counts, unless a live one has its input or all its sources."""
+    alive = [each for each in found if each.is_alive and each.id != DUMP]
+    inputs, carried = {each.input for each in alive}, {s for each in alive for s in each.sources}
+    return [
+        each
+        for each in found
+        if each.is_alive
+        or each.id == DUMP
+        or not alive
+        or (each.input not in inputs and set(each.sources) - carried)
+    ]
+
+
+def _worker(pulse: Pulse) -> Worker:
+    state = "alive" if pulse.is_alive else pulse.ended or "lost"
+    is_usual = state in ("alive", "lost", "stopped", "finished")
+    state, error = (state, "") if is_usual else ("failed", state)
+    where = pulse.host, pulse.pid, pulse.input, pulse.version
+    return Worker(pulse.id, state, error, *where, pulse.seen, pulse.buffer, pulse.hot_keys)
+
+
+def _partitions(readers: list[Pulse]) -> list[Partition]:
+    def lag_s(pulse: Pulse, place: Place) -> float | None:
+        is_fresh = place.written > now_ms() - FRESH_MS
+        if pulse.ended == "finished" or (is_fresh and not place.time):
+            return None
+        return (
+            max(0, (place.written if is_fresh else now_ms()) - (place.time or place.written)) / 1e3
+        )
+
+    places = ((pulse, place) for pulse in readers for place in pulse.places)
+    latest = {
+        (pulse.input, place.partition): Partition(
+            pulse.input, place.partition, place.position, lag_s(pulse, place), pulse.sources
+        )
+        for pulse, place in sorted(places, key=lambda pair: pair[1].written)
+    }
+    return [latest[name] for name in sorted(latest)]
+
+
+def _worst(partitions: Iterable[Partition]) -> float | None:
+    return max((each.lag_s for each in partitions if each.lag_s is not None), default=None)
+
+
+def _add_figures(status: Status, sources: Iterable[str], beating: list[Pulse]) -> None:
+    alive, counts = [each for each in beating if each.is_alive], Counter[str]()
+    for pulse in alive or beating:
+        counts.update(pulse.counts)
+
+    def rate(*names: str) -> float:
+        return sum(pulse.rates.get(name, 0) for pulse in alive for name in names)
+
+    for name in sources:
+        lag_s = _worst(each for each in status.partitions if name in each.sources)
+        kinds = f"from:{name}", f"read:{name}"
+        status.sources[name] = Source(sum(counts[kind] for kind in kinds), rate(*kinds), lag_s)
+    for name in sorted(labelled(counts, "step calls") | labelled(counts, "step errors")):
+        calls, micros, errors = (f"step {kind}:{name}" for kind in ("calls", "micros", "errors"))
+        so_far = counts[calls], counts[micros] / 1e6, counts[errors]
+        status.steps[name] = Step(*so_far, rate(calls), rate(micros) / 1e6)
+    steps = status.steps
+    status.slowest_step = max(steps, key=lambda n: (steps[n].busy, steps[n].seconds), default=None)
+    status.rows_rate = rate("written")
+    if lookups := counts["cache hits"] + counts["cache misses"]:
+        status.cache_hits = counts["cache hits"] / lookups
+
+
+def _problems(state: State, status: Status, max_lag_s: float) -> Iterable[str]:
+    for worker in status.workers:
+        if worker.state in ("lost", "failed"):
+            what = f"failed: {worker.error}" if worker.error else "has stopped reporting"
+            yield f"worker {worker.id} on {worker.host} {what}"
+    if (status.lag_s or 0) > max_lag_s:
+        idle = "" if any(w.state == "alive" for w in status.workers) else ", and no worker runs"
+        yield f"the stream is {status.lag_s:,.0f} s behind{idle}"
+    if (dump := status.dump) and not dump.is_running:
+        yield f"a {dump.command} stopped in its {dump.stage} pass: run it again"
+    if (last := status.verified) and last.wrong > last.repaired:
+        yield f"the last verify found wrong rows: {last.wrong - last.repaired:,}"
+    try:
+        if not dump:
+            state.join()
+    except TidemillError as error:
+        yield str(error)
+
+
+def _how_many(things: Iterable[object]) -> int:
+    return sum(1 for _ in islice(things, MAX_COUNTED))
