@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 import textwrap
@@ -8,6 +9,8 @@ from contextlib import closing, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import requests
+
 from tidemill import load_job, open_store
 from tidemill.dump import passes
 from tidemill.job.conf import Conf
@@ -15,6 +18,7 @@ from tidemill.protocol.rows import Rows
 from tidemill.protocol.state import State
 from tidemill.run.driver import Driver
 from tidemill.run.site import Site
+from tidemill.watch import status as statuses
 
 ROOT = Path(__file__).parent.parent
 CATALOG = ROOT / "jobs" / "catalog"
@@ -144,3 +148,44 @@ def serving(answer):
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}"
         server.shutdown()
+
+
+def append(path, records):
+    with path.open("a") as file:
+        file.writelines(json.dumps(record) + "\n" for record in records)
+
+
+def status(job, location):
+    job = load_job(job)
+    with open_store(location) as store:
+        return statuses.read(State(job, store), max_lag_s=60)[0]
+
+
+@contextmanager
+def streaming(job, location, input, *options):
+    """Run a stream, and wait until it has reported."""
+    command = "stream", job, "--input", input, "--store", location, *options
+    with running(*command, start_new_session=True) as process:
+        eventually(
+            lambda: (
+                process.poll() or any(p.lag_s is not None for p in status(job, location).partitions)
+            )
+        )
+        assert process.poll() is None
+        yield process
+
+
+@contextmanager
+def served(job, location, *options, token=""):
+    """Run `tidemill serve`, and give a function that asks it."""
+
+    def ask(path, status=200, method="GET", **options):
+        answer = requests.request(method, ask.url + path, timeout=30, **options)
+        assert status in (None, answer.status_code), answer.text
+        return answer
+
+    command = "serve", job, "--store", location, "--port", 0, *options
+    environment = os.environ | {"TIDEMILL_TOKEN": token}
+    with running(*command, stderr=subprocess.PIPE, env=environment) as process:
+        ask.url = next(line for line in process.stderr if line.startswith("serving")).split()[-1]
+        yield ask

@@ -46,8 +46,8 @@ class Runner:
         self.chain, self._counts = chain, counts
         self._executors: dict[tuple[str, ...], Executor] = {}
         self._cleanups = ExitStack()
-        self.watch: Callable[[Step, Mapping[str, Column], float], None] | None = None
-        """Called after each step, with the values so far and its microseconds for each record."""
+        self.watch: Callable[[Step | None, Mapping[str, Column], float], None] | None = None
+        """Called first, and after each step: with the values so far, and its µs for a record."""
 
     def run(
         self,
@@ -58,6 +58,8 @@ class Runner:
         """Pass the roots through every step, and call `puts[table](root, record)` for each row."""
         columns = {self.chain.root.name: Column([(key,) for key in roots], list(roots.values()))}
         counting.set(self._counts)
+        if self.watch:
+            self.watch(None, columns, 0)
         for _, steps in groupby(self.chain.steps, key=lambda step: step.round):
             waiting = []
             for step in steps:

@@ -109,9 +109,9 @@ class _Run:
     def table(self, name: str) -> dict[bytes, Cells]:
         return {key: cells for page in self.store.pages(name) for key, cells in page.items()}
 
-    def _remember(self, step: Step, columns: Mapping[str, Column], micros: float) -> None:
+    def _remember(self, step: Step | None, columns: Mapping[str, Column], micros: float) -> None:
         root = next(iter(columns))
-        for name in step.outputs:
+        for name in step.outputs if step else ():
             texts = {at[0]: "" for at in columns[root].lineages}
             for at, value in zip(*columns[name], strict=True):
                 texts[at[0]] += repr(value)

@@ -41,13 +41,16 @@ class Teller:
         self._steps: dict[bytes, dict[tuple[str, ...], Told]] = defaultdict(dict)
         self._values: dict[bytes, Values] = defaultdict(dict)
         self._errors: dict[bytes, str] = {}
+        self._running: dict[bytes, list[Any]] = {}
 
-    def __call__(self, step: Step, columns: Mapping[str, Column], micros: float) -> None:
+    def __call__(self, step: Step | None, columns: Mapping[str, Column], micros: float) -> None:
         root = self._chain.root.name
-        for key, [record] in self._ours(columns[root]).items():
-            self._values[key].setdefault(root, [record])
+        if not step:
+            self._running = self._ours(columns[root])
+            self._values |= {key: {root: record} for key, record in self._running.items()}
+            return
         outputs = {name: self._ours(columns[name]) for name in step.outputs}
-        for key in self._ours(columns[root]):
+        for key in self._running:
             values = self._values[key]
             values |= {name: found.get(key, []) for name, found in outputs.items()}
             inputs, made = ({_shown(n): values[n] for n in s} for s in (step.inputs, step.outputs))
