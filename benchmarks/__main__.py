@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import catalog, chart, engines, features, latency
+from benchmarks import catalog, chart, engines, events, features, latency, operations
 
 PARTS = {
     "by-hand": catalog.by_hand,
@@ -12,6 +12,8 @@ PARTS = {
     "containers": catalog.containers,
     "latency": latency.latency,
     "scale": catalog.scale,
+    "events": events.events,
+    "operations": operations.operations,
     "features": features.features,
 }
 

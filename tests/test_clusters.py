@@ -215,6 +215,7 @@ def test_a_rebuild_on_yarn_beside_the_live_stream(hbase, history):
 
 
 @slow
+@pytest.mark.alone
 def test_the_gateway_is_down_for_a_minute_during_a_dump_and_a_stream(hbase, history, tmp_path):
     topic = Topic()
     site = (

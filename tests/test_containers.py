@@ -24,7 +24,7 @@ chains:
 """
 STEPS = """
 import os
-import sys
+import sys, traceback
 from tidemill import Executor
 
 class Halve(Executor):
@@ -34,9 +34,11 @@ class Halve(Executor):
     def execute(self, row):
         print("chatter\twith a tab")
         engines = {"mrjob": "hadoop", "pyspark": "spark", "apache_beam": "beam"}
-        frame, engine = sys._getframe(), "local"
-        while frame := frame.f_back:
-            engine = engines.get(frame.f_globals["__name__"].split(".")[0], engine)
+        engine = "local"
+        for top in sys._current_frames().values():  # a stream's steps run in the reader's threads
+            modules = [frame.f_globals["__name__"] for frame, _ in traceback.walk_stack(top)]
+            for module in modules if "tidemill.run.session" in modules else ():
+                engine = engines.get(module.split(".")[0], engine)
         return {"id": row["id"], "n": 100 // row["n"], "engine": engine}
 
     def cleanup(self):

@@ -35,7 +35,7 @@ def test_two_topics_give_the_right_table_and_are_read_once(on, hbase, history):
     full(CATALOG, hbase, history.snapshot)
     command = "stream", CATALOG, "--conf", "cluster", "--store", hbase, "--on", on, "--until-idle"
     command += "--input", f"{topics[0].url},{topics[1].name}"
-    assert "1 messages skipped" in run(*command).stderr
+    assert "1 message skipped" in run(*command).stderr
     assert wrong(hbase, history.after) == []
     assert "nothing new" in run(*command).stderr
 
@@ -101,7 +101,10 @@ def test_sasl_settings_pass_through_and_the_password_is_never_shown(embedded, hi
     error = run(*command, env=os.environ | {"KAFKA_PASSWORD": "hunter2"}, status=1).stderr
     assert "Authentication failed" in error
     assert "hunter2" not in error
-    assert "1 changes" in run(*command, env=os.environ | {"KAFKA_PASSWORD": "not-a-secret"}).stderr
+    assert (
+        "1 change applied"
+        in run(*command, env=os.environ | {"KAFKA_PASSWORD": "not-a-secret"}).stderr
+    )
 
 
 def test_a_misspelled_topic_is_named(embedded):
@@ -110,6 +113,7 @@ def test_a_misspelled_topic_is_named(embedded):
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_a_killed_reader_a_new_partition_and_a_broker_restart(hbase, history):
     topic, events = Topic(2), history.events
     full(CATALOG, hbase, history.snapshot)

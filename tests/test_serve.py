@@ -137,6 +137,7 @@ def test_with_no_token_nothing_is_written_and_no_other_address_is_served(embedde
 
 
 @pytest.mark.services
+@pytest.mark.alone
 @pytest.mark.parametrize(("name", "how"), [("gateway", signal.SIGKILL), ("master", signal.SIGSTOP)])
 def test_with_hbase_down_it_answers_503_and_then_recovers(name, how, hbase, history):
     full(CATALOG, hbase, history.snapshot)

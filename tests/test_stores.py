@@ -137,3 +137,11 @@ def test_a_file_in_place_of_the_folder_is_explained(tmp_path):
     with open_store(os.fspath(tmp_path / "file")) as store:
         with pytest.raises(TidemillError, match="cannot use the store in"):
             store.ticket("t")
+
+
+def test_many_rows_of_a_table_that_was_never_written(location):
+    with open_store(location) as store:
+        assert store.get("none", [b"a", b"b"]) == {}
+        assert list(store.members("none", [b"a", b"b"], 1)) == []
+        store.put("none", {b"b": {b"c": b"1"}})
+        assert store.get("none", [b"a", b"b"]) == {b"b": {b"c": b"1"}}

@@ -3,7 +3,7 @@
 import graphlib
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 from tidemill.errors import JobError, unknown
@@ -104,7 +104,7 @@ def _levels(
 
 
 def _check_written(
-    document: Document, tables: Iterable[str], chains: Mapping[str, Iterable[Step]]
+    document: Document, tables: Collection[str], chains: Mapping[str, Iterable[Step]]
 ) -> None:
     written = {step.table for steps in chains.values() for step in steps}
     # A `put` with a mistake of its own has been reported already.
@@ -115,7 +115,8 @@ def _check_written(
             *(s.get("steps") for s in document.section("subchains").values() if type(s) is dict),
         )
         for step in (steps.values() if isinstance(steps, dict) else ())
-        if isinstance(step, dict) and "table" in step and step.get("use") == "put"
+        if isinstance(step, dict) and "table" in step
+        if step.get("use") == "put" or str(step["table"]) in tables
     }
     for name in set(tables) - written - named if named <= set(tables) else ():
         message = f"no step writes {name!r}; add {{use: put, input: ..., table: {name}}}"

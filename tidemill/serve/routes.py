@@ -136,7 +136,9 @@ def prometheus(service: Served) -> Response:
 
 
 @routes.get("/history", tags=["operations"])
-async def history(service: Served, after: int = 0) -> Response:
+async def history(
+    service: Served, after: Annotated[int, Query(description="A time in ms.")] = 0
+) -> Response:
     """Lag and throughput over the last 15 minutes, or since this server started."""
     return _json([sample for sample in list(service.history) if sample.time > after])
 

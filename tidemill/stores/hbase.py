@@ -29,7 +29,7 @@ class HBaseStore(Store):
     def __init__(self, location: str) -> None:
         self.location = location
         self._gateway = Gateway(location)
-        self._created: set[str] = set()
+        self._existing: set[str] = set()
 
     def get(self, table: str, keys: Collection[bytes]) -> dict[bytes, Cells]:
         return self._get(table, list(keys), None)
@@ -111,6 +111,11 @@ class HBaseStore(Store):
         def get(chunk: list[bytes], client: Any, name: bytes) -> Any:
             return client.getRowsWithColumns(name, chunk, columns, {})
 
+        # Only a get of one row says that the table is missing. One of many just fails.
+        if len(keys) > 1 and table not in self._existing:
+            self._read(table, partial(get, keys[:1]))
+            if table not in self._existing:
+                return {}
         rows: dict[bytes, Cells] = {}
         for at in range(0, len(keys), ROWS_PER_CALL):
             rows |= self._read(table, partial(get, keys[at : at + ROWS_PER_CALL]))
@@ -130,9 +135,10 @@ class HBaseStore(Store):
         try:
             results = self._gateway.call(lambda c: read(c.client, c.table(table).name))
         except StoreError as error:
-            if "TableNotFoundException" in repr(error.__cause__) and table not in self._created:
+            if "TableNotFoundException" in repr(error.__cause__) and table not in self._existing:
                 return {}
             raise
+        self._existing.add(table)
         return {
             result.row: {
                 column[2:]: cell.value
@@ -191,6 +197,6 @@ class HBaseStore(Store):
                     raise TimeoutError(f"table {table} is still being created") from None
                 raise
 
-        if table not in self._created:
+        if table not in self._existing:
             self._gateway.call(create)
-            self._created.add(table)
+            self._existing.add(table)

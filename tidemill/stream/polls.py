@@ -142,8 +142,10 @@ def _from_database(url: str, spec: PollSpec, source: Source, cursor: Any) -> Ite
     query = sql.text(spec.query)
     if spec.cursor:
         query = query.bindparams(sql.bindparam("cursor", cursor))
-    with sql.create_engine(url, poolclass=sql.NullPool).connect() as connection:
-        result = connection.execution_options(stream_results=True).execute(query)
+    with (
+        sql.create_engine(url, poolclass=sql.NullPool).connect() as connection,
+        connection.execution_options(stream_results=True).execute(query) as result,
+    ):
         columns = respelled(source, dict.fromkeys(result.keys()))
         for field in set(source.declared) - columns.keys():
             raise InputError(unknown("column", field, columns))

@@ -14,6 +14,8 @@ export const svg = (tag, attributes, ...children) => fill(document.createElement
 export const card = (title, ...children) => html("section", {}, title && html("h2", {}, title), children);
 export const empty = (text) => html("p", { class: "empty" }, text);
 export const pill = (text, tone) => html("span", { class: `pill ${tone}` }, text);
+export const tight = (text) => html("span", { class: "tight" }, text);
+export const prose = (text) => text.split("`").map((part, at) => (at % 2 ? code(part) : part));
 export const code = (value) => html("code", {}, typeof value === "string" ? value : JSON.stringify(value));
 
 export function table(heads, rows, ifEmpty) {

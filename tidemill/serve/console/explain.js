@@ -1,4 +1,4 @@
-import { card, code, empty, get, html, pill, table } from "./dom.js";
+import { card, code, empty, get, html, pill, prose, table } from "./dom.js";
 
 const VERDICTS = {
   different: ["The stored row is wrong", "bad"],
@@ -41,11 +41,11 @@ function answer(found) {
     return [name, html("span", { class: differs ? "bad" : "" }, cell(found.stored[name])), expected];
   });
   const rows = found.rows.map((row) => [
-    [`${row.source} ${row.key}`, html("div", { class: "dim" }, row.version)],
+    [`${row.source} ${row.key}`, html("div", { class: "dim tight" }, row.version)],
     row.record ? code(row.record) : html("span", { class: "dim" }, "no row"),
   ]);
   return [
-    card(`${found.table} ${found.key}`, html("p", {}, pill(verdict, tone)), found.notes.map((note) => html("p", {}, note))),
+    card(`${found.table} ${found.key}`, html("p", {}, pill(verdict, tone)), found.notes.map((note) => html("p", {}, prose(note)))),
     html("div", { class: "pair" },
       card("Cells", table(["Cell", "Stored", "Expected"], cells, "No row is stored, and none is expected.")),
       card("Source rows", table(["Row and version", "Values"], rows, "It reads no source row directly.")),

@@ -70,7 +70,7 @@ export function graph(job, status) {
   const lines = routes.map(({ arrow, route }) => {
     const legs = route.slice(1).map((to, at) => {
       const from = route[at], left = from.column * COLUMN + WIDTH, right = to.column * COLUMN;
-      const bend = right > left ? (right - left) / 2 : 60;
+      const bend = right > left ? (right - left) / 2 : COLUMN;
       return `C${left + bend} ${from.y} ${right - bend} ${to.y} ${right} ${to.y}${to.box ? "" : `h${WIDTH}`}`;
     });
     const isBusy = !arrow.is_read && figures(route[0].box, status).rate > 0;

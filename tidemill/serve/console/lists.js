@@ -1,6 +1,6 @@
 // The pages that are plain lists.
 
-import { card, code, empty, get, html, pill, table, time } from "./dom.js";
+import { card, code, empty, get, html, pill, prose, table, time } from "./dom.js";
 import { link } from "./explain.js";
 
 const ROWS_SHOWN = 12;
@@ -28,10 +28,10 @@ export async function alerts(status) {
       return card(`${title} ${name}`, table(["End", ...fields], rows, ifEmpty));
     });
   const unsent = Object.entries(status.unsent_alerts).map(([name, count]) => [" ", pill(`${name}: ${count} unsent`, count ? "warn" : "good")]);
-  const all = [...cards(found.alerts, "Newest alerts of", "It has not fired."), ...cards(found.variables, "Newest rows of", "No window has closed.")];
-  if (!all.length) return card("Variables and alerts", empty("This job has no variables and no rules."));
+  const groups = [cards(found.alerts, "Newest alerts of", "It has not fired."), cards(found.variables, "Newest rows of", "No window has closed.")];
+  if (!groups.flat().length) return card("Variables and alerts", empty("This job has no variables and no rules."));
   const watermark = status.watermark ? `Every event that arrived before ${time(status.watermark)} is in.` : "No stream is being followed.";
-  return [card("", html("p", {}, watermark, unsent)), html("div", { class: "pair" }, all)];
+  return [card("", html("p", {}, watermark, unsent)), groups.map((group) => html("div", { class: "pair" }, group))];
 }
 
 function shown(value) {
@@ -47,8 +47,8 @@ export async function api() {
       pill(method.toUpperCase(), method === "get" ? "good" : "warn"),
       code(path),
       [
-        description.split("`").map((text, at) => (at % 2 ? code(text) : text)),
-        parameters.filter((each) => each.in === "query").map((each) => html("div", { class: "dim" }, code(`?${each.name}=`), " ", each.description?.replaceAll("`", ""))),
+        prose(description),
+        parameters.filter((each) => each.in === "query").map((each) => html("div", { class: "dim" }, code(`?${each.name}=`), " ", prose(each.description ?? ""))),
       ],
     ]),
   );

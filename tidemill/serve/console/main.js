@@ -1,4 +1,4 @@
-import { card, get, html } from "./dom.js";
+import { card, get, html, prose } from "./dom.js";
 import { explain } from "./explain.js";
 import { alerts, api, letters } from "./lists.js";
 import { overview } from "./overview.js";
@@ -13,7 +13,7 @@ let turn = 0, drawn = null, timer;
 
 function showHealth(text, tone, problems) {
   Object.assign(document.querySelector("#health"), { textContent: text, className: `pill ${tone}` });
-  put(document.querySelector("#problems"), problems.map(([problem, tone]) => html("p", { class: tone }, problem.replaceAll("`", ""))));
+  put(document.querySelector("#problems"), problems.map(([problem, tone]) => html("p", { class: tone }, prose(problem))));
 }
 
 function askForToken(problem) {
@@ -42,7 +42,7 @@ async function refresh() {
     document.title = `${status.job} · Tidemill`;
     document.querySelector("#job").textContent = status.job;
     const problems = status.problems.map((problem) => [problem, "bad"]);
-    if (status.needs_rebuild && !status.dump) problems.push(["Earlier logic wrote some rows: run tidemill rebuild.", "warn"]);
+    if (status.needs_rebuild && !status.dump) problems.push(["Earlier logic wrote some rows: run `tidemill rebuild`.", "warn"]);
     showHealth(...(status.problems.length ? ["not healthy", "bad"] : ["healthy", "good"]), problems);
     if (content) put(main, content);
     main.classList.remove("frozen");

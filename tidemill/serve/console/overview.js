@@ -1,5 +1,5 @@
 import { chart } from "./chart.js";
-import { card, code, get, html, number, pill, span, table, time } from "./dom.js";
+import { card, code, get, html, number, pill, span, table, tight, time } from "./dom.js";
 import { graph } from "./graph.js";
 
 const KEPT_MS = 900000;
@@ -44,7 +44,7 @@ export async function overview(status) {
     `${Math.round(100 * each.buffer)}%`,
     code(each.hot_keys.join("\n") || "–"),
   ]);
-  const partitions = status.partitions.map((each) => [code(each.name || each.input), code(each.position), span(each.lag_s)]);
+  const partitions = status.partitions.map((each) => [code(each.name || each.input), tight(each.position), tight(span(each.lag_s))]);
   const throughput = [{ field: "records", tone: "good" }, { field: "rows", tone: "warn" }];
   const legend = [html("span", { class: "good" }, "Records"), " and ", html("span", { class: "warn" }, "rows"), " a second"];
   return [
