@@ -25,8 +25,10 @@ from . import mapper
 
 class Hadoop(Container):
     class Params(Options):
-        scratch: str | None = Field(None, description="A folder on HDFS. Set it to run on YARN.")
-        home: str | None = Field(None, description="Hadoop's folder, if mrjob cannot find it.")
+        scratch: str | None = Field(
+            None, description="hdfs://HOST:PORT/FOLDER, for uploads to YARN."
+        )
+        home: str | None = Field(None, description="Hadoop's folder; by default HADOOP_HOME.")
         python: str = Field(environment.PYTHON, description="The nodes' Python.")
         maps: int = Field(200, gt=0, description="Most map tasks in one job.")
         properties: dict[str, str | int | bool] = Field({}, description="Hadoop properties.")

@@ -142,6 +142,14 @@ receivers: {log: {url: "store://sent"}}
 """
 
 
+def test_a_rule_that_fails_on_the_latest_window_is_refused(store, embedded, tmp_path):
+    job = write(tmp_path, job_yaml=HITS % (2, 5))
+    with Worker(load_job(job), store) as worker:
+        worker.emit("hit", {"id": 1, "t": 5, "k": "a", "n": 1})
+    write(job, job_yaml=(HITS % (2, 5)).replace("v.hits >= 5", "v.hits >= k"))
+    assert "busy failed: TypeError" in run("publish", job, "--store", embedded, status=1).stderr
+
+
 @pytest.mark.services
 @pytest.mark.parametrize("conf", ["hbase", pytest.param("flink", marks=pytest.mark.slow)])
 def test_a_rule_and_a_filter_change_under_kafka_beam_and_hbase(conf, hbase, tmp_path):

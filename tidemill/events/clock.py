@@ -90,21 +90,25 @@ class Clock:
         """Return the ends that its readers must look at, and those that it must itself."""
         if not isinstance(node, Window | Formula):
             return quiet, []  # a log, which is written already
-        writer, later, ends = self._writer, list[int](), sorted(quiet)
+        writer = self._writer
         ticket = self._state.store.ticket(self._state.table)  # ticket first, as ever
         horizon = self._state.view().horizons.get(f"table {node.name}", 0)
-        frames: dict[int, Frame]
         started = time.perf_counter_ns()
-        if isinstance(node, Rule):
-            frames, later = rule_frames(writer, node, shard, quiet)
-        elif isinstance(node, Formula):
-            frames = formula_frames(writer, node, shard, ends)
-        else:
-            frames = window_frames(self._state, node, shard, ends)
+        frames, later = work_out(writer, node, shard, quiet)
         writer.counts[f"step calls:{node.name}"] += sum(map(len, frames.values()))
         writer.counts[f"step micros:{node.name}"] += micros_since(started)
         Frames(writer, node, shard).write(frames, ticket, horizon)
-        return ends, later
+        return sorted(quiet), later
+
+
+def work_out(
+    writer: Writer, node: Window | Formula, shard: int, quiet: Mapping[int, int]
+) -> tuple[dict[int, Frame], list[int]]:
+    if isinstance(node, Rule):
+        return rule_frames(writer, node, shard, quiet)
+    if isinstance(node, Formula):
+        return formula_frames(writer, node, shard, sorted(quiet)), []
+    return window_frames(writer.state, node, shard, sorted(quiet)), []
 
 
 def oldest_timer(state: State) -> int | None:

@@ -24,6 +24,10 @@ def newest(state: State, table: str) -> list[Record]:
     return [spelling.record(rows[key]) for key in dict.fromkeys(keys) if key in rows]
 
 
+def last_end(state: State, table: str) -> int:
+    return max((int.from_bytes(name[:8]) for name in _names(state, table)), default=0)
+
+
 def _names(state: State, table: str) -> list[bytes]:
     return sorted(state.store.get(state.table, [_row(table)]).get(_row(table), ()), reverse=True)
 

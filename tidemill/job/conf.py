@@ -39,7 +39,7 @@ class Conf(BaseModel, extra="allow", frozen=True):
     """Any further section belongs to the container of that name."""
 
     store: str | None = Field(None, description="A folder, or hbase://HOST:PORT/PREFIX.")
-    worker: Tuning = Tuning()
+    worker: Tuning = Field(Tuning(), description="How workers and tasks are sized.")
     kafka: dict[str, Any] = Field({}, description="Settings of librdkafka's consumer.")
     mysql: dict[str, Any] = Field({}, description="Arguments of PyMySQL's connect.")
 

@@ -59,7 +59,7 @@ class PairsSpec(Options):
 
 class PollSpec(Options):
     url: str = Field(description="A database's URL, http(s)://..., or hbase://HOST:PORT/TABLE.")
-    every: Period = Field(60_000, description="The pause between two polls; by default 1m.")
+    every: Period = Field(60_000, description="The pause between two polls, by default 1m.")
     query: str | None = Field(None, description="For a database: a SELECT, which may use :cursor.")
     cursor: str | None = Field(None, description="The field whose highest value is :cursor.")
     start: int | str = Field(0, description="The value of :cursor at first.")
@@ -82,14 +82,18 @@ class SourceSpec(Options):
     time_format: str | None = Field(None, description="How such a line spells `time`, as strptime.")
     poll: PollSpec | None = Field(None, description="Where to fetch the records, now and then.")
     table: str | None = Field(None, description="Its name upstream, as TABLE or DATABASE.TABLE.")
-    on_truncate: Literal["stop", "delete"] = Field("stop", description="What a TRUNCATE does.")
-    decimals: Literal["text", "base64"] | None = Field(None, description="As Debezium sends them.")
+    on_truncate: Literal["stop", "delete"] = Field(
+        "stop", description="What a TRUNCATE does: `stop` or `delete`."
+    )
+    decimals: Literal["text", "base64"] | None = Field(
+        None, description="How Debezium sends them: `text` or `base64`."
+    )
     columns: list[str] | None = Field(None, description="The columns of files with no header.")
     dialect: Literal["quoted", "escaped", "plain"] | None = Field(
-        None, description="How its delimited files hold a separator or a line break in a value."
+        None, description="How its delimited files are written: `quoted`, `escaped` or `plain`."
     )
     cache: Literal["lru", "whole", "none"] = Field(
-        "lru", description="How a worker holds the rows that `lookup` reads."
+        "lru", description="How a worker holds what `lookup` reads: `lru`, `whole` or `none`."
     )
     nulls: list[str] | None = Field(None, description="The texts that mean null in those files.")
 
@@ -97,7 +101,9 @@ class SourceSpec(Options):
 class Stored(Options):
     """What any table takes, whatever writes it."""
 
-    layout: Literal["columns", "json"] = Field("columns", description="A cell per field, or one.")
+    layout: Literal["columns", "json"] = Field(
+        "columns", description="`columns` for a cell per field, or `json` for one."
+    )
     salt: int = Field(0, ge=0, le=256, description="Spread the row keys over this many prefixes.")
     publish: Queue | None = Field(None, description="The queue://NAME that gets each change.")
     redis: str | None = Field(
@@ -196,7 +202,7 @@ class SubchainSpec(Options):
 class JobSpec(Options):
     name: Name = Field(description="Names the job's state in the store.")
     versions: Literal["binlog", "lsn", "time"] = Field(
-        "binlog", description="What orders the changes."
+        "binlog", description="What orders the changes: `binlog`, `lsn` or `time`."
     )
     epoch: int = Field(0, ge=0, lt=1 << 16, description="Raised when log positions start again.")
     files: list[str] = Field([], description="Patterns for data files that the executors read.")
@@ -204,11 +210,11 @@ class JobSpec(Options):
     shards: int = Field(
         16, gt=0, le=256, description="The pieces that workers divide windows into."
     )
-    sources: dict[Name, Any] = Field(min_length=1)
-    tables: dict[Name, Any] = {}
-    chains: dict[str, dict[Name, Any]] = {}
-    totals: dict[Name, Any] = {}
-    variables: dict[Name, Any] = {}
-    rules: dict[Name, Any] = {}
-    receivers: dict[Name, Any] = {}
-    subchains: dict[Name, Any] = {}
+    sources: dict[Name, Any] = Field(min_length=1, description="Tables upstream, and events.")
+    tables: dict[Name, Any] = Field({}, description="The tables that chains write.")
+    chains: dict[str, dict[Name, Any]] = Field({}, description="Named steps, by their root source.")
+    totals: dict[Name, Any] = Field({}, description="Tables that sum a source or a table up.")
+    variables: dict[Name, Any] = Field({}, description="Windows over events, and formulas.")
+    rules: dict[Name, Any] = Field({}, description="What raises an alert.")
+    receivers: dict[Name, Any] = Field({}, description="Where alerts are sent.")
+    subchains: dict[Name, Any] = Field({}, description="Chains that serve as one step.")

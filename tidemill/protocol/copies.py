@@ -54,6 +54,10 @@ class Copy:
             with self._failing():
                 self._client.eval(REPLACE, len(names), *names, ticket, 2 * lease_ms, *values)
 
+    def probe(self) -> None:
+        with self._failing():
+            self._client.ping()
+
     def begin_filling(self) -> None:
         with self._failing():
             self._client.set(self._start + b"filling", 1)

@@ -6,12 +6,17 @@ from collections.abc import Callable
 from contextlib import closing
 
 from tidemill.errors import NeedsDump, StepError, TidemillError
+from tidemill.events import recent
+from tidemill.events.clock import work_out
 from tidemill.job import load_job
 from tidemill.job.conf import Tuning
-from tidemill.protocol.builder import Builder
+from tidemill.job.model import Formula, Window
+from tidemill.protocol.copies import copy_of
 from tidemill.protocol.letters import DeadLetters, RootLetter
 from tidemill.protocol.state import State
+from tidemill.protocol.writer import Writer
 from tidemill.run import versions
+from tidemill.times import END_OF_TIME
 from tidemill.verify.views import ReadOnly
 from tidemill.watch.pulse import DUMP, Pulse, pulses
 
@@ -43,20 +48,29 @@ def publish(state: State) -> tuple[str, list[Pulse]]:
 
 
 def _try(state: State) -> None:
-    """Run each chain on a few hundred of its roots, and write nothing."""
+    """Build a few hundred roots of each chain, and the latest windows, and write nothing."""
     known = {(e.source, e.key) for e in DeadLetters(state) if isinstance(e, RootLetter)}
 
     def refuse(error: StepError) -> None:
         if (error.source, error.key) not in known:
             raise error
 
-    with closing(Builder(state.job, ReadOnly(state.store), Tuning())) as builder:
-        for root, chain in state.job.chains.items():
-            ranges = builder.mirror.ranges(builder.mirror.prefixes[root], 1)
+    job = state.job
+    with closing(Writer(job, ReadOnly(state.store), Tuning(cache_mb=0))) as writer:
+        for root, chain in job.chains.items():
+            ranges = writer.mirror.ranges(writer.mirror.prefixes[root], 1)
             for edges in ranges[:: -(-len(ranges) // TRIAL_RANGES)]:
                 size = TRIAL_ROWS * max(1, TRIAL_RANGES // len(ranges))
                 rows = state.store.scan(state.table, *edges, size)
-                builder.compute(chain, rows, state.floors(), refuse)
+                writer.compute(chain, rows, state.floors(), refuse)
+        latest = max((recent.last_end(state, n) for n in job.nodes if n in job.tables), default=0)
+        for node in job.nodes.values():
+            if isinstance(node, Window | Formula) and (end := latest - latest % node.every):
+                for shard in range(job.shards):
+                    work_out(writer, node, shard, {end: END_OF_TIME})
+    for table in job.tables.values():
+        if table.redis:
+            copy_of(job, table, retries=1).probe()
 
 
 def _ask(state: State, id: str) -> list[Pulse]:

@@ -41,7 +41,7 @@ def metrics(status: Status, pulses: list[Pulse]) -> list[Metric]:
                 labels = {"job_name": status.job, "worker": pulse.id} | {label: text}
                 scale = 1e6 if kind.endswith("micros") else 1
                 metric.add_sample(f"{metric.name}_total", _named(labels), value / scale)
-    for name, help, samples in _gauges(status):
+    for name, help, samples in gauges(status):
         found.append(metric := Metric(f"tidemill_{name}", help, "gauge"))
         for labels, figure in samples:
             if figure is not None:
@@ -63,7 +63,7 @@ def points(found: list[Metric], time_ms: int) -> list[dict[str, Any]]:
     ]
 
 
-def _gauges(status: Status) -> Iterator[tuple[str, str, list[tuple[dict[str, str], float | None]]]]:
+def gauges(status: Status) -> Iterator[tuple[str, str, list[tuple[dict[str, str], float | None]]]]:
     alive = [each for each in status.workers if each.state == "alive"]
     sources, last, dump = status.sources.items(), status.verified, status.dump
     lags = [({"input": p.input, "partition": p.name}, p.lag_s) for p in status.partitions]

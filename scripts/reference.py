@@ -1,0 +1,136 @@
+"""Write docs/reference from the declarations: python -m scripts.reference"""
+
+import inspect
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import typer
+from pydantic import BaseModel
+
+from tidemill import plugins
+from tidemill.cli.commands import app
+from tidemill.job import conf, spec
+from tidemill.watch import metrics
+from tidemill.watch.status import Status
+
+FOLDER = Path(__file__).parent.parent / "docs" / "reference"
+NOTICE = "`python -m scripts.reference` writes this page from the code."
+SECTIONS = {
+    "Top level": spec.JobSpec,
+    "`sources`": spec.SourceSpec,
+    "A source's `pairs`": spec.PairsSpec,
+    "A source's `poll`": spec.PollSpec,
+    "Any table, total, variable or rule": spec.Stored,
+    "`tables`": spec.TableSpec,
+    "A step in `chains`": spec.StepSpec,
+    "A step with an async executor": spec.Pace,
+    "`subchains`": spec.SubchainSpec,
+    "`totals`": spec.TotalSpec,
+    "`variables`: a window": spec.WindowSpec,
+    "`variables`: a formula": spec.FormulaSpec,
+    "`rules`: on variables": spec.RuleSpec,
+    "`rules`: on absence": spec.AbsenceSpec,
+    "`receivers`": spec.ReceiverSpec,
+}
+
+
+def table(heads: str, rows: Iterable[Iterable[str]]) -> str:
+    lines = [heads.split(), ["---"] * len(heads.split()), *rows]
+    return "\n".join(
+        f"| {' | '.join(cell.replace('|', '&#124;') for cell in line)} |" for line in lines
+    )
+
+
+def spelled(value: object, is_required: bool) -> str:
+    if is_required:
+        return "required"
+    if isinstance(value, BaseModel):
+        return ""
+    if str(value).startswith("python3."):
+        return "`python3.X`, as the driver's"
+    if isinstance(value, bool):
+        return f"`{str(value).lower()}`"
+    return "" if value in (None, "", [], {}) else f"`{value!r}`" if value == " " else f"`{value}`"
+
+
+def options(model: type[BaseModel]) -> str:
+    is_shared = issubclass(model, spec.Stored) and model is not spec.Stored
+    rows = (
+        (f"`{field.alias or name}`", spelled(field.default, field.is_required()), field.description)
+        for name, field in model.model_fields.items()
+        if not (is_shared and name in spec.Stored.model_fields)
+    )
+    return table("key default meaning", rows)
+
+
+def job_file() -> Iterator[str]:
+    yield "A span of time is written as in `30s`, `5m`, `2h` or `7d`. See also [Jobs](../jobs.md)."
+    for title, model in SECTIONS.items():
+        yield from (f"## {title}", options(model))
+
+
+def profile() -> Iterator[str]:
+    yield from (options(conf.Conf), "## `worker`", options(conf.Tuning))
+    for name in "beam", "hadoop", "spark":
+        yield from (f"## `{name}`", options(plugins.load("container", name).Params))
+
+
+def executors() -> Iterator[str]:
+    for name, entry in sorted(plugins.installed("executor").items()):
+        if entry.module.startswith("tidemill."):
+            yield from (f"## `{name}`", inspect.getdoc(entry.load()), options(entry.load().Params))
+
+
+def commands() -> Iterator[str]:
+    yield (
+        "Progress and summaries go to stderr. SIGINT or SIGTERM finishes the batch in hand: a "
+        "stream then exits 0, and a dump exits 130. Killing either is safe too."
+    )
+    for name, command in typer.main.get_command(app).commands.items():
+        arguments = [each for each in command.params if each.param_type_name == "argument"]
+        words = [
+            (each.name.upper() + "..." * (each.nargs < 0), each.required) for each in arguments
+        ]
+        usage = " ".join(
+            [name, *(word if is_required else f"[{word}]" for word, is_required in words)]
+        )
+        yield from (f"## `{usage}`", command.help)
+        rows = [
+            (f"`{each.name.upper()}`", "", each.help)
+            if each in arguments
+            else (f"`{each.opts[0]}`", spelled(each.default or None, each.required), each.help)
+            for each in command.params
+            if each.help
+        ]
+        if rows:
+            yield table("option default meaning", rows)
+
+
+def metric_names() -> Iterator[str]:
+    yield "Each has the label `job_name`. See also [Operating](../operating.md#metrics)."
+    yield "## Counters"
+    yield "Each also has the label `worker`, which is `dump` for the latest dump."
+    counters = metrics.COUNTERS.values()
+    yield table(
+        "name label meaning",
+        ((f"`tidemill_{n}_total`", spelled(label, False), h) for n, label, h in counters),
+    )
+    yield "## Gauges"
+    yield table("name meaning", ((f"`tidemill_{n}`", h) for n, h, _ in metrics.gauges(Status(""))))
+
+
+def pages() -> dict[Path, str]:
+    made = {"Job file": job_file, "Profile": profile, "Executors": executors}
+    made |= {"Commands": commands, "Metrics": metric_names}
+    return {
+        FOLDER / f"{title.lower().replace(' ', '-')}.md": "\n\n".join(
+            [f"# {title}", NOTICE, *parts()]
+        )
+        + "\n"
+        for title, parts in made.items()
+    }
+
+
+if __name__ == "__main__":
+    for path, text in pages().items():
+        path.write_text(text, encoding="utf-8")
