@@ -1,22 +1,14 @@
 import re
-from typing import Annotated, Any, Self
+from typing import Any, Self
 
 import msgspec
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from tidemill import Executor, Record
-from tidemill.job.spec import Fields, Options
+from tidemill.job.spec import Fields, Options, Pattern
 from tidemill.job.wiring import Shape, Wiring
 from tidemill.schema import Schema
 from tidemill.types import parse_type
-
-
-def _pattern(text: str) -> str:
-    try:
-        re.compile(text)
-    except re.error as error:
-        raise ValueError(f"{text!r} is not a regular expression: {error}") from None
-    return text
 
 
 class Parse(Executor):
@@ -25,7 +17,7 @@ class Parse(Executor):
     class Params(Options):
         field: str = Field(description="The field to parse.")
         into: Fields = Field(description="The fields to add, with their types. Absent means null.")
-        pattern: Annotated[str, AfterValidator(_pattern)] | None = Field(
+        pattern: Pattern | None = Field(
             None, description="A regular expression with a named group for each field."
         )
         pairs: tuple[str, str] | None = Field(

@@ -30,7 +30,7 @@ def page():
         page.on("request", lambda request: hosts.add(request.url.split("/")[2].partition(":")[0]))
         yield page
         browser.close()
-    assert (errors, hosts) == ([], {"127.0.0.1"})
+    assert (errors, len(hosts)) == ([], 1)
 
 
 def see(page, text, name):
@@ -113,3 +113,12 @@ def test_an_alert_leads_to_its_explanation(page, embedded, name, rule):
             "link"
         ).first.click()
         see(page, "The stored row is right", f"{name}-explain")
+
+
+def test_under_another_name_it_asks_for_the_token(page, embedded):
+    with served(CATALOG, embedded, token="sesame") as ask:
+        page.goto(ask.url.replace("127.0.0.1", "wall.localhost"))  # Chromium maps it to loopback
+        for token, text in ("wrong", "That is not the token"), ("sesame", "holds nothing"):
+            page.get_by_label("Token").fill(token)
+            page.get_by_role("button", name="Open").click()
+            see(page, text, f"token-{token}")

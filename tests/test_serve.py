@@ -108,6 +108,7 @@ def test_latest_values_and_thresholds(store, embedded):
         ask(path, 401, "PUT", json=lenient)
         ask(path, 401, "PUT", json=lenient, headers={"Authorization": "Bearer sesam"})
         ask(path, 400, "PUT", json=[{"ip": "a", "treshold": 2}], headers=TOKEN)
+        ask(path, 400, "PUT", json=[{"ip": "a", "threshold": "NaN"}], headers=TOKEN)
         ask(path, 413, "PUT", data=iter([b"[]"]), headers=TOKEN)
         assert ask(path, 200, "PUT", json=lenient, headers=TOKEN).json() == {"stored": 1}
         with Worker(load_job(TRAFFIC), store) as worker:

@@ -1,5 +1,6 @@
 """Floating thresholds: for one key or for all, each from a time on."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
@@ -45,6 +46,8 @@ def write(state: State, name: str, records: Iterable[Mapping[str, Any]]) -> int:
         key = EVERY_KEY if values.count(None) == len(values) else rule.key.encode(values)
         if key is None or len(key) > MAX_GROUP_KEY_BYTES:
             raise InputError(f"give all of ({', '.join(rule.key.fields)}), or none for every key")
+        if math.isnan(record["threshold"] or 0):
+            raise InputError("a threshold of NaN would silence the rule: leave it empty to end one")
         since = max(0, to_ms(record["time"] or 0)).to_bytes(8)
         value = b"" if record["threshold"] is None else b"%r" % record["threshold"]
         rows[prefix(b"h", name) + key][since] = value

@@ -39,6 +39,7 @@ def _queue(text: str) -> str:
 Name = Annotated[str, AfterValidator(_name)]
 Span = Annotated[int, BeforeValidator(parse_span)]
 Period = Annotated[int, BeforeValidator(parse_span), Field(gt=0)]
+Pattern = Annotated[str, AfterValidator(_pattern)]
 Queue = Annotated[str, AfterValidator(_queue)]
 Names = Annotated[list[str], BeforeValidator(_listed), Field(min_length=1)]
 TypeName = Annotated[str, AfterValidator(lambda spelling: parse_type(spelling).name)]
@@ -76,7 +77,7 @@ class SourceSpec(Options):
     lateness: Span = Field(0, description="How long after its time an event may arrive.")
     keep: Period | None = Field(None, description="How long an event is kept; by default for ever.")
     pairs: PairsSpec | None = Field(None, description="Each event is a line of names and values.")
-    pattern: Annotated[str, AfterValidator(_pattern)] | None = Field(
+    pattern: Pattern | None = Field(
         None, description="Each event is a line that matches this, with a named group per field."
     )
     time_format: str | None = Field(None, description="How such a line spells `time`, as strptime.")
