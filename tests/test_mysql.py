@@ -164,7 +164,7 @@ def test_harmless_alters_a_new_binlog_and_a_minimal_image(db, job, embedded):
     db("update t set extra = 1")
     stream(job, embedded, db.url)
     assert table(job, embedded) == {2: {"id": 2, "n": 20}, 3: {"id": 3, "n": 30}}
-    assert not stream(job, embedded, db.url)
+    assert not stream(job, embedded, db.url)["changes"]
 
 
 @services

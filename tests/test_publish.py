@@ -12,12 +12,13 @@ from tests.helpers import (
     full,
     run,
     status,
+    stream,
     streaming,
     table,
     write,
     wrong,
 )
-from tests.shop import Event
+from tests.shop import FIELDS, Event
 from tests.upstream import Topic
 from tidemill import Worker, load_job
 
@@ -63,6 +64,38 @@ def test_a_change_is_taken_under_load_and_can_be_undone(job, embedded, history, 
         assert "using the store's version" in found.stderr
         assert process.poll() is None
     assert process.returncode == 0
+
+
+def test_a_module_in_a_plain_folder_is_replaced_too(job, embedded, history, tmp_path):
+    steps = "from lib import unit\n" + (job / "steps.py").read_text().replace("len(skus)", "unit.N")
+    write(write(job, steps_py=steps) / "lib", unit_py="N = 1")
+    run("rebuild", job, "--store", embedded)
+    with streaming(job, embedded, log := tmp_path / "log.jsonl"):
+        write(job / "lib", unit_py="N = 2")
+        run("publish", job, "--store", embedded)
+        append(
+            log,
+            [
+                Event(
+                    1,
+                    "item",
+                    None,
+                    dict.fromkeys(FIELDS["item"]) | {"id": 9999, "status": "on_sale"},
+                ).debezium()
+            ],
+        )
+        assert eventually(lambda: table(job, embedded).get(9999))["sku_count"] == 2
+
+
+def test_old_or_broken_files_neither_undo_a_publish_nor_block_a_restore(job, embedded, history):
+    catalog_with(job, FILTER, DEAR)
+    run("rebuild", job, "--store", embedded)
+    stream(CATALOG, embedded, history.shuffled)
+    assert not wrong(embedded, dear(history.after))
+    (job / "steps.py").write_text("def half(")
+    run("status", job, "--store", embedded)
+    run(*advised(run("publish", job, "--restore", "--store", embedded).stdout))
+    assert not wrong(embedded, history.after)
 
 
 BREAKS = {

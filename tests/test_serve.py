@@ -31,6 +31,7 @@ from tests.helpers import (
 from tests.shop import Event
 from tidemill import Worker, load_job
 from tidemill.protocol.copies import copy_of
+from tidemill.stores.memory import MemoryStore
 
 TRAFFIC, BEHAVIOUR = ROOT / "jobs" / "traffic", ROOT / "jobs" / "behaviour"
 REDIS = "redis://127.0.0.1:6380/0"
@@ -59,6 +60,8 @@ def test_rows_are_as_export_prints_them(location, history):
         assert "not a valid int" in ask("/tables/catalog/rows/one", 400).text
         ask("/tables/catalog/rows?limit=1001", 422)
         ask("/tables/catalog/rows?after=a", 400)
+        ask("/tables/catalog/rows?after=!!!!", 400)
+        ask("/health", method="HEAD")
         ask("/tables/catalog/rows/1?under=1&newest=x", 422)
         assert "/tables/{table}/rows/{key}" in ask("/openapi.json").json()["paths"]
         ask("/health")
@@ -109,6 +112,8 @@ def test_latest_values_and_thresholds(store, embedded):
         ask(path, 401, "PUT", json=lenient, headers={"Authorization": "Bearer sesam"})
         ask(path, 400, "PUT", json=[{"ip": "a", "treshold": 2}], headers=TOKEN)
         ask(path, 400, "PUT", json=[{"ip": "a", "threshold": "NaN"}], headers=TOKEN)
+        ask(path, 400, "PUT", json=[{"IP": "a", "threshold": 2}], headers=TOKEN)
+        ask(path, 422, "PUT", data="[NaN]", headers=TOKEN | {"Content-Type": "application/json"})
         ask(path, 413, "PUT", data=iter([b"[]"]), headers=TOKEN)
         assert ask(path, 200, "PUT", json=lenient, headers=TOKEN).json() == {"stored": 1}
         with Worker(load_job(TRAFFIC), store) as worker:
@@ -187,14 +192,30 @@ def test_a_table_is_served_from_redis(copied, store, embedded, history):
 
 
 @pytest.mark.services
+def test_a_copy_that_was_not_kept_up_is_not_served(copied, embedded, history):
+    full(copied, embedded, history.snapshot)
+    text = (copied / "job.yaml").read_text()
+    (copied / "job.yaml").write_text(text.replace(f"redis: {REDIS}", ""))
+    full(copied, embedded, history.final, allow_deletes=True)
+    (copied / "job.yaml").write_text(text)
+    run("publish", copied, "--store", embedded)
+    with served(copied, embedded) as ask:
+        for _ in "from the store", "from Redis":
+            rows = scanned(ask, "/tables/catalog/rows?limit=1000")
+            assert {row["id"]: row for row in rows} == history.after
+            rebuild(copied, embedded)
+
+
+@pytest.mark.services
 def test_in_redis_an_older_write_never_replaces_a_newer(copied):
     job, new, old = load_job(copied), {b"v": b"new"}, {b"v": b"old"}
     copy = copy_of(job, job.tables["catalog"])
-    copy.begin_filling()
-    copy.end_filling()
+    copy.replace({b"stray": old}, 2, 60_000)
+    (store := MemoryStore()).put("catalog", {b"other": new, b"still": new})
+    copy.fill(store, "catalog", 4, 60_000)
     copy.replace({b"kept": new, b"gone": {}}, 2_000_000_000_004, 60_000)
     copy.replace({b"kept": {}, b"gone": old, b"other": old}, 2_000_000_000_002, 60_000)
-    assert copy.scan(b"", None, 9) == {b"kept": new, b"other": old}
+    assert copy.scan(b"", None, 9) == {b"kept": new, b"other": old, b"still": new}
 
 
 @pytest.mark.services

@@ -14,7 +14,7 @@ import pytest
 from tests.helpers import copying, eventually, full, run, running, serving, stream, table, write
 from tests.shop import write_lines
 from tests.upstream import Database
-from tidemill import TidemillError, load_job, open_store
+from tidemill import TidemillError, Worker, load_job, open_store
 from tidemill.errors import InputError
 from tidemill.formats.lines import read_line
 from tidemill.protocol.change import event
@@ -221,3 +221,87 @@ def test_a_reader_never_skips_a_slow_writer_and_notices_a_loss(tmp_path, locatio
         Queue(store, "queue://web?keep=1ms").trim()
     with pytest.raises(TidemillError, match="retention took unread messages"):
         stream(job, location, "queue://web")
+
+
+def test_rotated_files_give_the_same_events_in_an_archive_and_a_stream(tmp_path):
+    job, folder = log_job(tmp_path), write(tmp_path / "logs")
+    for time_ms, name in enumerate(("web.jsonl", "Web-0717.jsonl", "web.jsonl.1")):
+        write_lines(folder / name, [{"t": time_ms, "ip": "a", "user": None, "what": None}])
+    for load in full, stream:
+        load(job, location := str(tmp_path / load.__name__), folder, processes=1)
+        assert sorted(row["t"] for row in table(job, location).values()) == [0, 1, 2]
+
+
+def test_lines_that_differ_in_no_declared_field_are_two_events(tmp_path):
+    job = log_job(tmp_path, "pairs: {}")
+    logs = write(
+        tmp_path / "logs", web_log="".join(f"t=1 ip=a user=- what=- path={p}\n" for p in "aba")
+    )
+    for load in full, stream:
+        load(job, location := str(tmp_path / load.__name__), logs, processes=1)
+        assert len(table(job, location)) == 2
+
+
+@pytest.mark.parametrize(("kind", "at"), [("timestamp", "2024-01-01 10:00:00"), ("str", "0001")])
+def test_a_row_at_the_cursor_itself_is_polled(tmp_path, embedded, kind, at):
+    query = "query: 'select * from t where at >= :cursor', cursor: at"
+    poll = f"poll: {{url: 'sqlite:///{tmp_path}/db', {query}}}"
+    job = copying(tmp_path / "job", f"{{id: int, at: {kind}}}", source=poll)
+    with closing(sqlite3.connect(tmp_path / "db", isolation_level=None)) as db:
+        db.execute("create table t (id int, at text)")
+        for id in 1, 2:
+            db.execute("insert into t values (?, ?)", (id, at))
+            stream(job, embedded, "")
+    assert list(table(job, embedded)) == [1, 2]
+
+
+def test_an_empty_answer_or_a_lost_field_changes_no_row(tmp_path, embedded):
+    answer = [{"id": 1, "name": "a"}]
+    with serving(lambda request: (200, answer)) as url:
+        job = copying(tmp_path / "job", "{id: int, name: str}", source=f"poll: {{url: '{url}'}}")
+        full(job, embedded, "")
+        for answer[:], message in (
+            ([], "would delete all"),
+            ([{"id": 1, "nme": "a"}], "did you mean"),
+        ):
+            with pytest.raises(TidemillError, match=message):
+                full(job, embedded, "")
+    assert names(job, embedded) == {1: "a"}
+
+
+def test_a_reader_that_lost_a_delete_recovers_from_an_export(tmp_path, store, embedded):
+    first = copying(tmp_path / "first", "{id: int}") / "job.yaml"
+    first.write_text(first.read_text().replace("row_per: t,", "row_per: t, publish: queue://q,"))
+    second = """
+    name: second
+    sources: {out: {key: id, fields: {id: int}}}
+    tables: {end: {row_per: out, fields: {id: int}}}
+    chains: {out: {save: {use: put, input: out, table: end}}}
+    """
+    second = write(tmp_path / "second", job_yaml=second)
+    with Worker(load_job(first), store) as worker:
+        worker.upsert("t", {"id": 1}, 1)
+        worker.flush()
+        stream(second, embedded, "queue://q")
+        worker.delete("t", {"id": 1}, 2)
+        worker.upsert("t", {"id": 2}, 3)
+    time.sleep(2)
+    Queue(store, "queue://q?keep=1ms").trim()
+    since = int(time.time() * 1000) - 1500
+    export = write(
+        tmp_path / "export", out_jsonl=run("export", first, "out", "--store", embedded).stdout
+    )
+    full(second, embedded, export, str(since), allow_deletes=True)
+    with Worker(load_job(first), store) as worker:
+        worker.upsert("t", {"id": 3}, 4)
+    run(
+        "stream",
+        second,
+        "--input",
+        "queue://q",
+        "--from-start",
+        "--until-idle",
+        "--store",
+        embedded,
+    )
+    assert list(table(second, embedded)) == [2, 3]

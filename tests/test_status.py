@@ -86,11 +86,18 @@ def test_a_running_stream_a_stopped_one_and_a_killed_one(location, history, tmp_
 def test_a_stream_that_cannot_write_falls_behind(embedded, tmp_path):
     steps = "import time\ndef slow(row):\n    time.sleep(8)\n    return row"
     job, log = write(tmp_path, job_yaml=JOB, steps_py=steps), tmp_path / "log.jsonl"
-    log.touch()
+    append(log, [Event(0, "t", None, {"id": 1}).debezium()])
     with streaming(job, embedded, log):
-        append(log, [Event(0, "t", None, {"id": 1}).debezium()])
         eventually(lambda: status(job, embedded).lag_s > 4)
         eventually(lambda: status(job, embedded).lag_s < 2)
+
+
+def test_a_failed_reader_shows_beside_a_live_one_until_it_is_forgotten(embedded, tmp_path):
+    site, folder = (CATALOG, "--store", embedded), write(tmp_path, good_log="", bad_log="{\n")
+    with streaming(CATALOG, embedded, folder / "good.log"):
+        run("stream", *site, "--input", folder / "bad.log", status=1)
+        assert "bad.log:1" in run("status", *site, status=1).stderr
+        assert "workers: 1 alive" in run("status", *site, "--forget").stdout
 
 
 def test_steps_are_counted_and_timed(store, embedded, tmp_path):
@@ -121,14 +128,13 @@ def test_a_hot_key_is_named(store, embedded):
         assert eventually(hot) == ["seller id=7"]
 
 
-def test_a_dump_shows_its_pass_and_that_it_has_stopped(embedded, history, monkeypatch):
+def test_a_dump_shows_its_pass_and_that_it_has_stopped(embedded, history):
     seen = []
     with driver(CATALOG, embedded) as each, pytest.raises(Stopped):
         each.show = lambda *_: (seen.append(status(CATALOG, embedded).dump), each.stop.set())
         passes.full(each, str(history.snapshot))
     assert (seen[0].command, seen[0].stage) == ("full", "load")
-    assert status(CATALOG, embedded).dump.is_running
-    later(monkeypatch, 20)
+    assert seen[0].is_running
     assert status(CATALOG, embedded).problems == ["a full stopped in its load pass: run it again"]
     full(CATALOG, embedded, history.snapshot)
     assert status(CATALOG, embedded).dump is None

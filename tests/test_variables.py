@@ -238,3 +238,59 @@ def test_check_names_each_mistake(tmp_path, more, message):
     with pytest.raises(TidemillError, match=r"job.yaml:\d+:\d+: ") as raised:
         load_job(job(tmp_path, more))
     assert message in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("a > 1 or b > 1", None),
+        ("a > 1 or b < 1", True),
+        ("a > 1 and b > 1", False),
+        ("a > 1 and b < 1", None),
+        ("a or b", 0),
+    ],
+)
+def test_logic_has_three_values(text, value):
+    assert Expression(text, null_safe=True).of({"a": None, "b": 0}) is value
+
+
+def test_an_event_that_a_window_fails_on_is_a_dead_letter_in_both_modes(tmp_path, embedded):
+    path = job(tmp_path, "  w: {from: hit, window: 1s, values: {x: sum(int(k))}}")
+    archive = write(tmp_path / "archive")
+    write_lines(archive / "hit.jsonl", [*hits(2, k="5"), {"id": 7, "t": 0, "k": "x"}])
+    for load in full, stream:
+        with pytest.raises(TidemillError, match="hit id=7: an expression of w failed"):
+            load(path, embedded + load.__name__, archive)
+        load(path, embedded + load.__name__, archive, error_budget=1)
+        assert table(path, embedded + load.__name__, "w")[1000]["x"] == 10
+
+
+def test_keys_that_cannot_be_stored_may_be_left_out(tmp_path):
+    head = HEAD.replace("by: k,", "by: k, where: len(k) < 9,")
+    path = job(tmp_path, "totals: {t: {from: hit, by: tags, values: {n: count}}}", head)
+    events = [*hits(1), {"id": 7, "t": 0, "k": "x" * 300, "tags": "b"}]
+    assert [row["k"] for row in closed(path, events, "v")] == ["a"]
+    assert closed(path, events, "t") == [{"tags": "b", "n": 1}]
+
+
+def test_a_formula_may_give_text(tmp_path):
+    path = job(tmp_path, """  f: {values: {level: '"high" if v.hits > 1 else "low"'}}""")
+    assert [row["level"] for row in closed(path, hits(1, 2), "f")] == ["low", "high"]
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        ("  w: {from: hit, window: 1s, values: {x: sum(price * 0.1)}}", "do not mix"),
+        ("receivers: {r: {url: 'htp:/x'}}", "begins with its kind"),
+        ("receivers: {r: {url: 'smtp://x'}}", "needs `to`"),
+    ],
+)
+def test_what_could_only_fail_later_is_refused_at_once(tmp_path, more, message):
+    with pytest.raises(TidemillError, match=message):
+        load_job(job(tmp_path, more, HEAD.replace("n: int,", "n: int, price: decimal,")))
+
+
+def test_a_sum_past_64_bits_is_named(tmp_path):
+    with pytest.raises(TidemillError, match="of v failed: a sum of ints has passed 64 bits"):
+        closed(job(tmp_path), [each | {"n": 2**63} for each in hits(2)], "v")

@@ -104,7 +104,9 @@ def test_it_changes_nothing(embedded, history):
     overwrite(embedded, "catalog", {b"junk": {b"id": b"1"}})
     before = everything(embedded)
     assert verify(CATALOG, embedded, input=str(history.final))[0]
-    assert everything(embedded) == before
+    after = everything(embedded)
+    assert after[b"job"].pop(b"verified")
+    assert after == before
 
 
 def test_only_a_snapshot_shows_changes_that_the_stream_never_got(embedded, history, tmp_path):

@@ -96,8 +96,7 @@ def stream(
     """Keep the tables current from a log of changes or events."""
 
     def follow(driver: Driver) -> Counter[str]:
-        if from_start:
-            driver.state.join()
+        if from_start and driver.state.stored():
             driver.state.forget_positions()
         return driver.stream(input, format, until_idle)
 

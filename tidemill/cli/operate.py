@@ -2,7 +2,6 @@
 
 import shlex
 import sys
-import time
 from contextlib import closing
 from itertools import islice
 from typing import Annotated
@@ -14,12 +13,14 @@ from tidemill.cli import reports, terminal
 from tidemill.cli.shared import Conf, JobPath, Json, Key, Store, TableName, running, written
 from tidemill.errors import TidemillError, unknown
 from tidemill.job import load_job
+from tidemill.job.load import job_file
 from tidemill.protocol.state import State
 from tidemill.run import publish as publishing
 from tidemill.run import versions
 from tidemill.run.site import Site
 from tidemill.run.work import unpack
 from tidemill.watch import explain as explaining
+from tidemill.watch import pulse
 from tidemill.watch import status as statuses
 from tidemill.watch import trace as tracing
 
@@ -27,12 +28,20 @@ MaxLag = Annotated[float, typer.Option(min=0, help="Seconds of lag above which i
 
 
 def status(
-    job: JobPath, json: Json = False, max_lag: MaxLag = 60, conf: Conf = None, store: Store = None
+    job: JobPath,
+    json: Json = False,
+    max_lag: MaxLag = 60,
+    forget: Annotated[
+        bool, typer.Option("--forget", help="Drop the workers that have gone.")
+    ] = False,
+    conf: Conf = None,
+    store: Store = None,
 ) -> None:
     """Show the workers, the lag and any dump. Exits 1 if the job is unhealthy."""
     with running(job, conf, store) as state:
+        if forget:
+            pulse.forget(state, pulse.pulses(state))
         found, _ = statuses.read(state, max_lag)
-        found.ticket_lead_s = max(0, round(state.store.ticket(state.table) / 1000 - time.time()))
     print(msgspec.json.encode(found).decode() if json else reports.status(found))
     if found.problems:
         raise TidemillError("\n".join(map(reports.printable, found.problems)))
@@ -90,12 +99,12 @@ def publish(
     store: Store = None,
 ) -> None:
     """Have running workers take a changed job. One that would fail is refused."""
-    with written(job, conf, store) as state:
+    with (running if restore else written)(job, conf, store) as state:
         location = store or (None if conf else state.store.location)
         if restore:
             if len(known := versions.history(state)) < 2:
                 raise TidemillError("the store holds no earlier version of this job")
-            folder = state.job.path.parent / ".tidemill" / "versions" / known[1].id
+            folder = job_file(job).resolve().parent / ".tidemill" / "versions" / known[1].id
             job = str(unpack(versions.files(state, known[1].id), folder))
             state = State(load_job(job), state.store)
             print(f"the files of version {known[1].id} are in {folder}")

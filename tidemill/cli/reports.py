@@ -50,8 +50,8 @@ def _status(found: Status) -> Iterator[str]:
         yield f"  {part.name or part.input}  {part.position}, lag {_seconds(part.lag_s)}"
     if rates := [f"{name} {s.rate:,.1f}/s" for name, s in found.sources.items() if s.rate]:
         yield f"rate: {', '.join(rates)}"
-    if found.watermark:
-        yield f"watermark: {time_text(found.watermark)}"
+    if found.watermark is not None:
+        yield f"watermark: {time_text(found.watermark)}, held by {found.held_by}"
     if name := found.slowest_step:
         step, total = found.steps[name], sum(each.seconds for each in found.steps.values())
         cost = f"{1e6 * step.seconds / max(1, step.calls):,.1f} µs a record"

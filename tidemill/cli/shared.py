@@ -4,14 +4,16 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from typing import Annotated
 
 import typer
 
 from tidemill.cli import terminal
-from tidemill.errors import TidemillError
+from tidemill.errors import JobError, TidemillError
 from tidemill.job import load_job
+from tidemill.job.load import just_its_name
+from tidemill.job.model import Job
 from tidemill.protocol.state import State
 from tidemill.run import versions
 from tidemill.run.driver import Driver
@@ -60,24 +62,33 @@ def drive(
     return counts
 
 
+def written(path: str, conf: str | None, location: str | None) -> AbstractContextManager[State]:
+    return _opened(load_job(path), conf, location)
+
+
 @contextmanager
-def written(path: str, conf: str | None, location: str | None) -> Iterator[State]:
-    job = load_job(path)
+def running(path: str, conf: str | None, location: str | None) -> Iterator[State]:
+    """As `written`, but with the version that the workers run, even if these files are broken."""
+    try:
+        job, mistakes = load_job(path), None
+    except JobError as error:
+        if not (named := just_its_name(path)):
+            raise
+        job, mistakes = named, error
+    with _opened(job, conf, location) as state:
+        if Site(job, conf).conf.worker.live:
+            state, id = versions.running(state, versions.id_of(job))
+        if state.job is not job:
+            print(f"using the store's version {id}, which differs from {path}", file=sys.stderr)
+        elif mistakes:
+            raise mistakes
+        yield state
+
+
+@contextmanager
+def _opened(job: Job, conf: str | None, location: str | None) -> Iterator[State]:
     with Site(job, conf).store(location) as store:
         state = State(job, store)
         if not state.stored():
             raise TidemillError(f"{store.location} holds nothing of {job.name}; is --store right?")
         yield state
-
-
-@contextmanager
-def running(path: str, conf: str | None, location: str | None) -> Iterator[State]:
-    """As `written`, but with the version of the job that the workers run."""
-    with written(path, conf, location) as state:
-        if not Site(state.job, conf).conf.worker.live:
-            yield state
-            return
-        theirs, id = versions.running(state, versions.id_of(state.job))
-        if theirs is not state:
-            print(f"using the store's version {id}, which differs from {path}", file=sys.stderr)
-        yield theirs

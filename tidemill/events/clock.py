@@ -108,7 +108,7 @@ def work_out(
         return rule_frames(writer, node, shard, quiet)
     if isinstance(node, Formula):
         return formula_frames(writer, node, shard, sorted(quiet)), []
-    return window_frames(writer.state, node, shard, sorted(quiet)), []
+    return window_frames(writer, node, shard, sorted(quiet)), []
 
 
 def oldest_timer(state: State) -> int | None:

@@ -112,7 +112,7 @@ class Intake:
                 late.append(record)
             elif logs:
                 try:
-                    keys = [log.keys(record) for log in logs]
+                    keys = [self._keys(log, record) for log in logs]
                 except InputError as error:
                     self._reject(change, record, error)
                     continue
@@ -127,6 +127,18 @@ class Intake:
         self._set_aside(source, late)
         self._note(latest)
         return kept
+
+    def _keys(self, log: Log, record: Record) -> list[bytes]:
+        """A key that cannot be stored is no fault in an event that no window wants."""
+        try:
+            return log.keys(record)
+        except InputError:
+            nodes = self._job.nodes.values()
+            wheres = [n.where for n in nodes if isinstance(n, Window) and n.log.name == log.name]
+            with suppress(Exception):
+                if not any(where.of(record) if where else True for where in wheres):
+                    return []
+            raise
 
     def _log(self, log: Log, periods: dict[tuple[int, int], list[bytes]]) -> None:
         state, rows = self._writer.state, dict[bytes, Cells]()

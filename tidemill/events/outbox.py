@@ -13,7 +13,9 @@ from tidemill.protocol.state import State, prefix
 CELL = b"alert"
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 1, 300
 FAILURES_IN_A_ROW = 3
-"""After so many, the receiver is probably down, and the rest wait for the next round."""
+"""After so many, the receiver is probably down, and the rest wait too."""
+LONGEST_REST_S = 30
+"""Shorter than an alert's pause, so that a few which it always refuses cannot block the rest."""
 
 log = logging.getLogger("tidemill")
 
@@ -55,10 +57,13 @@ class Sender:
         self._receiver = Receiver(state.job.receivers[name], state.store)
         self._retries: dict[bytes, tuple[float, float]] = {}
         """For each alert that failed: its last pause, and when to try it again."""
+        self._rest, self._rest_until = FIRST_PAUSE_S / 2, 0.0
 
     def send(self, shards: Collection[int]) -> Iterable[None]:
         state, failures = self._state, 0
-        for row, alert in waiting(state, self._name):
+        for row, alert in (
+            waiting(state, self._name) if time.monotonic() >= self._rest_until else ()
+        ):
             pause, due = self._retries.get(row, (FIRST_PAUSE_S / 2, 0))
             if int(alert.id, 16) % state.job.shards not in shards or time.monotonic() < due:
                 continue
@@ -68,12 +73,14 @@ class Sender:
                 self._counts["sends failed"] += 1
                 log.warning("%s did not take alert %s: %s", self._name, alert.id, problem)
                 if failures == FAILURES_IN_A_ROW:
+                    self._rest = min(2 * self._rest, LONGEST_REST_S)
+                    self._rest_until = time.monotonic() + self._rest
                     return
             else:
                 state.store.delete(state.table, {row: [CELL]})
                 self._retries.pop(row, None)
                 self._counts["sent"] += 1
-                failures = 0
+                failures, self._rest = 0, FIRST_PAUSE_S / 2
             yield
 
     def close(self) -> None:

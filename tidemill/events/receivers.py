@@ -43,17 +43,18 @@ class Receiver:
         self._stack.close()
 
     def _post(self, url: str, alert: Alert) -> None:
-        origin, _, rest = url.partition("://")[2].partition("/")
+        parts = urlsplit(url)
+        rest = parts.path + f"?{parts.query}" * bool(parts.query)
         # The host is never filled in, so an event cannot choose where the request goes.
         path = _fill(rest, alert, lambda text: quote(text, safe="").replace(".", "%2E"))
         headers = {"Content-Type": "application/json", "Idempotency-Key": alert.id}
         headers |= expand(self._spec.headers)
-        target = f"{url.partition('://')[0]}://{origin}/{path}"
+        target = f"{parts.scheme}://{parts.netloc}{path}"
         web.request(target, headers, msgspec.json.encode(alert), TIMEOUT_S)
 
     def _mail(self, url: str, alert: Alert) -> None:
         parts, message = urlsplit(url), EmailMessage()
-        if not self._spec.to:
+        if not self._spec.to:  # `check` could not see the scheme, if it is in the environment
             raise TidemillError("a mail needs `to`")
         message["From"], message["To"] = expand(self._spec.sender), list(map(expand, self._spec.to))
         message["Subject"] = _fill(self._spec.subject, alert, _one_line)

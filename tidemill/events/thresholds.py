@@ -41,6 +41,8 @@ def write(state: State, name: str, records: Iterable[Mapping[str, Any]]) -> int:
     for raw in records:
         if "threshold" not in raw:
             raise InputError(unknown("field", "threshold", raw))
+        for field in raw.keys() - schema.types.keys() if schema.types.keys() - raw.keys() else ():
+            raise InputError(unknown("field", field, schema.types))
         record = schema.read(raw)
         values = [record[field] for field in rule.key.fields]
         key = EVERY_KEY if values.count(None) == len(values) else rule.key.encode(values)

@@ -14,28 +14,40 @@ from tidemill.errors import TidemillError
 from tidemill.events.frames import Frame, Frames
 from tidemill.events.intake import CELL, node_row
 from tidemill.job.model import Formula, Node, Window
+from tidemill.protocol.letters import RecordLetter
 from tidemill.protocol.state import State
 from tidemill.protocol.writer import Writer
-from tidemill.schema import Record
+from tidemill.schema import Record, convert
 
 CHUNKS_AT_ONCE = 100
 _pieces = msgspec.msgpack.Decoder(list[msgspec.Raw]).decode
 
 
-def window_frames(state: State, node: Window, shard: int, ends: Sequence[int]) -> dict[int, Frame]:
+def window_frames(
+    writer: Writer, node: Window, shard: int, ends: Sequence[int]
+) -> dict[int, Frame]:
     """The ends are sorted, and lie close together, so that they share their periods."""
-    values, periods = node.values, dict[int, dict[bytes, Any]]()
+    state, values, periods = writer.state, node.values, dict[int, dict[bytes, Any]]()
+
+    def summed(events: list[Record]) -> dict[bytes, Any]:
+        groups = _grouped(node, events, shard, state.job.shards)
+        return {key: values.start(records) for key, records in groups.items()}
+
     for end, events in _periods(state, node, shard, ends[0] - node.size + 1, ends[-1] + 1):
-        with blaming(node):
-            groups = _grouped(node, events, shard, state.job.shards)
-            periods[end] = {key: values.start(records) for key, records in groups.items()}
+        try:
+            periods[end] = summed(events)
+        except Exception:
+            sound = [event for event in events if _is_sound(writer, node, event)]
+            with blaming(node):
+                periods[end] = summed(sound)
     frames = {}
     for end in ends:
         parts: dict[bytes, list[Any]] = defaultdict(list)
         for _, back in node.reads:
             for key, summary in periods.get(end - back, {}).items():
                 parts[key].append(summary)
-        frames[end] = {key: values.finish(values.merge(each)) for key, each in parts.items()}
+        with blaming(node):
+            frames[end] = {key: values.finish(values.merge(each)) for key, each in parts.items()}
     return frames
 
 
@@ -69,14 +81,13 @@ def operands(writer: Writer, node: Formula, shard: int, ends: Sequence[int]) -> 
 def formula_frames(
     writer: Writer, node: Formula, shard: int, ends: Sequence[int]
 ) -> dict[int, Frame]:
-    found = operands(writer, node, shard, ends)
+    found, types = operands(writer, node, shard, ends), writer.state.job.tables[node.name].types
+
+    def values(record: Record) -> Record:
+        return {name: convert(name, types[name], e.of(record)) for name, e in node.values.items()}
+
     with blaming(node):
-        return {
-            end: {
-                key: {n: e.of(each) for n, e in node.values.items()} for key, each in keys.items()
-            }
-            for end, keys in found.items()
-        }
+        return {end: {key: values(keys[key]) for key in keys} for end, keys in found.items()}
 
 
 @contextmanager
@@ -87,6 +98,22 @@ def blaming(node: Node) -> Iterator[None]:
         problem = error if isinstance(error, TidemillError) else f"{type(error).__name__}: {error}"
         remedy = "correct it, and run `tidemill rebuild`"
         raise TidemillError(f"an expression of {node.name} failed: {problem}; {remedy}") from error
+
+
+def _is_sound(writer: Writer, node: Window, event: Record) -> bool:
+    """An event that an expression fails on becomes a dead letter, if there is a budget."""
+    source = node.log.source
+    try:
+        with blaming(node):
+            if not node.where or node.where.of(event):
+                node.values.start([event])
+    except TidemillError as error:
+        error.args = (f"{source.name} {source.key.describe(source.key.of(event))}: {error}",)
+        data = msgspec.json.encode(event)
+        writer.letters.add(RecordLetter("", node.name, str(error), data, source.name, b""), error)
+        writer.counts["rejected"] += 1
+        return False
+    return True
 
 
 def _periods(

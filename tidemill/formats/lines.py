@@ -1,6 +1,7 @@
 """An event as one line: JSON, pairs of names and values, or whatever a pattern matches."""
 
 import codecs
+import hashlib
 import re
 from collections.abc import Mapping
 from datetime import UTC, datetime
@@ -10,7 +11,7 @@ from urllib.parse import unquote_plus
 from tidemill.errors import InputError
 from tidemill.formats.jsonl import ONE_PER_LINE, JsonLines, read_json
 from tidemill.formats.reader import Unreadable, plain
-from tidemill.job.schemas import Source
+from tidemill.job.schemas import EVENT_ID, Source
 from tidemill.job.spec import PairsSpec
 from tidemill.limits import MAX_LINE_BYTES
 from tidemill.times import to_ms
@@ -20,6 +21,12 @@ NULLS = ["", "-"]
 
 def is_text(source: Source) -> bool:
     return bool(source.options.pairs or source.options.pattern)
+
+
+def stems(name: str) -> tuple[str, str]:
+    """Return the sources that a file may be named for, as in request.jsonl or request-0717.log."""
+    stem = name.partition(".")[0]
+    return stem, re.sub(r"[-_]\d.*", "", stem)
 
 
 def read_line(source: Source, line: bytes) -> Mapping[str, Any]:
@@ -34,12 +41,17 @@ def read_line(source: Source, line: bytes) -> Mapping[str, Any]:
     text = line.removeprefix(codecs.BOM_UTF8).decode(errors="backslashreplace").rstrip("\r\n")
     if options.pairs:
         texts = respelled(source, _pairs(text, options.pairs))
+        content = repr([pair for pair in texts.items() if pair[0] != options.arrived])
     elif match := re.match(options.pattern or "", text):
         texts = match.groupdict()
+        start, stop = match.span(options.arrived or 0) if options.arrived in texts else (0, 0)
+        content = text[:start] + text[stop:]
     else:
         raise InputError(f"the line does not match the pattern of {source.name}")
     nulls = NULLS if options.nulls is None else options.nulls
     record: dict[str, Any] = {name: None if v in nulls else v for name, v in texts.items()}
+    if not options.id:  # two requests may differ only in what no field declares
+        record[EVENT_ID] = hashlib.blake2b(content.encode(), digest_size=16).hexdigest()
     if options.time_format and (time := record.get(field := options.time or "")):
         try:
             moment = datetime.strptime(time, options.time_format)

@@ -1,6 +1,7 @@
 """One file of a snapshot: its kind, its parts, and the records in a part."""
 
 import gzip
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -41,7 +42,8 @@ def unzipped(path: str) -> PurePath:
 
 
 def kind_of(path: str) -> str:
-    if (suffix := unzipped(path).suffix.lower()) in KINDS:
+    suffix = PurePath(re.sub(r"\.\d+$", "", unzipped(path).name)).suffix.lower()  # as in a.jsonl.1
+    if suffix in KINDS:
         return KINDS[suffix]
     if suffix not in UNTELLING:
         raise InputError(f"{path}: a snapshot file ends in {', '.join(KINDS)}, and then maybe .gz")

@@ -9,7 +9,7 @@ import msgspec
 
 from tidemill.errors import InputError, unknown
 from tidemill.formats.files import Entry, entries, is_url, open_file
-from tidemill.formats.lines import is_text
+from tidemill.formats.lines import is_text, stems
 from tidemill.formats.parts import Part, kind_of, read_part, split, unzipped
 from tidemill.job.model import Job
 from tidemill.job.schemas import Source
@@ -52,7 +52,7 @@ class Snapshot:
             if source.options.poll:
                 continue
             try:
-                files = list(source_files(source, self._find(source)))
+                files = [each for top in self._find(source) for each in source_files(source, top)]
                 _check_fields(source, [part for part, _ in files])
                 self.files += files
             except InputError as error:
@@ -98,17 +98,21 @@ class Snapshot:
             for part in split(whole, entry.size, size):
                 yield msgspec.structs.replace(part, copy=copies.get(part.path, ""))
 
-    def _find(self, source: Source) -> Entry:
+    def _find(self, source: Source) -> list[Entry]:
         upstream, tables = source.upstream.lower(), self._folder.tables()
         names = {source.name.lower(), upstream, upstream.rpartition(".")[2]}
         found = [entry for name, entry in tables if name.lower() in names]
+        if source.is_event:  # whose logs are rotated
+            others = {each.upstream.lower() for each in self._job.inputs.values()} - names
+            named = ((entry, set(stems(entry.name.lower()))) for _, entry in tables)
+            found += [e for e, its in named if its & names and not its & others and e not in found]
         if not found:
             raise InputError(f"{self._folder.path}: {unknown('file', source.name, dict(tables))}")
-        if len(found) > 1:
+        if len(found) > 1 and not source.is_event:
             raise InputError(
                 f"{' and '.join(e.path for e in found)} both hold {source.name}; keep one"
             )
-        return found[0]
+        return found
 
 
 def walk(entry: Entry) -> Iterator[Entry]:

@@ -6,7 +6,7 @@ from decimal import Context, Decimal
 from functools import reduce
 from typing import Any, NamedTuple
 
-from tidemill.errors import unknown
+from tidemill.errors import InputError, unknown
 from tidemill.job.expression import Expression, parse
 from tidemill.schema import Record, convert
 from tidemill.types import TYPES, Type
@@ -83,6 +83,11 @@ def number_type(tree: ast.expr, operands: Iterable[Type]) -> Type:
 
 
 def _type(kind: str, tree: ast.expr, expression: Expression, types: Mapping[str, Type]) -> Type:
+    for sides in ((n.left, n.right) for n in ast.walk(tree) if isinstance(n, ast.BinOp)):
+        classes = {types[s.id].python for s in sides if isinstance(s, ast.Name) and s.id in types}
+        classes |= {type(side.value) for side in sides if isinstance(side, ast.Constant)}
+        if classes == {Decimal, float}:
+            raise ValueError('a decimal and a float do not mix: write Decimal("0.1"), or float(x)')
     if not isinstance(tree, ast.Name):
         return number_type(tree, (types[name] for name in expression.names))
     found = types[tree.id]
@@ -119,6 +124,8 @@ def _aggregate(kind: str, of: Callable[[Record], Any], type_: Type) -> Aggregate
         return sum([value is not False for value in known(records)])
 
     def total(partial: tuple[int, Decimal]) -> Any:
+        if type_ is INT and not -(2**63) <= partial[1] < 2**64:
+            raise InputError("a sum of ints has passed 64 bits: sum decimals instead")
         return type_.python(partial[1]) if partial[0] else None
 
     def average(partial: tuple[int, Decimal]) -> float | None:

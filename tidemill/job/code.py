@@ -86,7 +86,9 @@ class Code:
         ours = {name: (self._folder, text) for name, text in self.texts.items()}
         if any(_imported.get(name) != ours[name] or self._is_foreign(name) for name in ours):
             for name in ours:
-                sys.modules.pop(name, None)
+                while name:  # a folder with no __init__.py holds on to its modules too
+                    sys.modules.pop(name, None)
+                    name = name.rpartition(".")[0]
             _imported.update(ours)
             importlib.invalidate_caches()
 

@@ -53,7 +53,15 @@ class _NullSafe(ast.NodeTransformer):
     def generic_visit(self, node: ast.AST) -> ast.AST:
         if isinstance(node, ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp):
             return node  # in which Python allows no :=
+        is_logic = isinstance(node, ast.BoolOp) and _is_test(node)
         super().generic_visit(node)
+        if is_logic and isinstance(node, ast.BoolOp):
+            final, names = isinstance(node.op, ast.Or), [next(self._names) for _ in node.values]
+            pairs = zip(names, map(ast.unparse, node.values), strict=True)
+            decided = " or ".join(f"({name} := ({text})) is {final}" for name, text in pairs)
+            return parse(
+                f"{final} if {decided} else None if None in [{', '.join(names)}] else {not final}"
+            )
         tests: list[str] = []
 
         def guard(operand: ast.expr, test: str = "{} is None") -> ast.expr:
@@ -76,6 +84,13 @@ class _NullSafe(ast.NodeTransformer):
                 node.func = node.func if isinstance(node.func, ast.Name) else guard(node.func)
                 node.args = list(map(guard, node.args))
         return parse(f"None if {' or '.join(tests)} else {ast.unparse(node)}") if tests else node
+
+
+def _is_test(node: ast.expr) -> bool:
+    """Between tests, `and` and `or` have three values. Elsewhere `a or 0` keeps its meaning."""
+    if isinstance(node, ast.BoolOp):
+        return all(map(_is_test, node.values))
+    return isinstance(node, ast.Compare) or isinstance(getattr(node, "op", None), ast.Not)
 
 
 def _free(scope: symtable.SymbolTable) -> set[str]:

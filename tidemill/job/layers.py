@@ -181,7 +181,8 @@ class Layers(Mapping[str, Source | None]):
             if every:
                 moment = record[time or ""]
                 row["start"] = None if moment is None else from_ms(to_ms(moment) // every * every)
-            if None in row.values() or (condition and not condition.of(record)):
+            is_keyless = None in row.values() or [*row.values()] == [""]  # no row key is empty
+            if is_keyless or (condition and not condition.of(record)):
                 return DROP
             return row | {"": values.start([record])}
 

@@ -3,6 +3,7 @@
 import graphlib
 import hashlib
 import json
+import re
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
@@ -21,9 +22,7 @@ TIMING = "time", "arrived", "lateness"
 
 def load_job(path: str | Path) -> Job:
     """Load a job from its file or its folder, or raise JobError with all of its mistakes."""
-    file = Path(path) / "job.yaml" if Path(path).is_dir() else Path(path)
-    if not file.is_file():
-        raise JobError(f"{file}: no such job file")
+    file = job_file(path)
     document, code = Document(file), Code(file.parent)
     spec = document.validate(JobSpec, document.data)
     layers = Layers(document)
@@ -53,7 +52,7 @@ def load_job(path: str | Path) -> Job:
         tables={name: table for name, table in layers.tables.items() if table},
         chains={root: Chain(sources[root], steps) for root, steps in chains.items()},
         logic=_digest(spec, code, data),
-        files=(file.resolve(), *code.paths, *data),
+        files={path: path.stat().st_mtime_ns for path in (file.resolve(), *code.paths, *data)},
         imports=frozenset(code.imports | set(spec.requires)),
         levels=levels,
         shards=spec.shards,
@@ -61,6 +60,20 @@ def load_job(path: str | Path) -> Job:
         absences=variables.absences,
         receivers={name: receiver for name, receiver in receivers.items() if receiver},
     )
+
+
+def job_file(path: str | Path) -> Path:
+    file = Path(path) / "job.yaml" if Path(path).is_dir() else Path(path)
+    if not file.is_file():
+        raise JobError(f"{file}: no such job file")
+    return file
+
+
+def just_its_name(path: str | Path) -> Job | None:
+    """Return enough of a job that does not load to find its state."""
+    file = job_file(path)
+    name = re.search(rb"^name:\W*([\w-]+)", file.read_bytes(), re.MULTILINE)
+    return name and Job(file.resolve(), name[1].decode(), "", 0, {}, {}, {}, "", {}, frozenset())
 
 
 def _chains(document: Document, code: Code, layers: Layers) -> dict[str, tuple[Step, ...]]:
@@ -127,9 +140,8 @@ def _data_files(document: Document, patterns: Iterable[str]) -> list[Path]:
     folder, found = document.path.parent.resolve(), set()
     for index, pattern in enumerate(patterns):
         inside = Path(pattern).parts and not (pattern.startswith("/") or ".." in pattern)
-        if not (
-            files := [path for path in folder.glob(pattern) if path.is_file()] if inside else []
-        ):
+        matches = (path for path in (folder.glob(pattern) if inside else ()) if path.is_file())
+        if not (files := [p for p in matches if ".tidemill" not in p.relative_to(folder).parts]):
             document.report(("files", index), f"no file in the job's folder matches {pattern!r}")
         found.update(files)
     return sorted(found)

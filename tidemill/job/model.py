@@ -146,7 +146,8 @@ class Job:
     chains: dict[str, Chain]
     logic: str
     """A digest of everything that decides the output: the file, its modules and its data files."""
-    files: tuple[Path, ...]
+    files: dict[Path, int]
+    """Each with the time at which it was last written."""
     imports: frozenset[str]
     """The top-level modules from elsewhere that its executors come from or import."""
     levels: list[list[str]] = field(default_factory=list)

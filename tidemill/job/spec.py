@@ -1,9 +1,9 @@
 """What a job file may say."""
 
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from tidemill.job.expression import ExpressionText
 from tidemill.times import parse_span
@@ -179,6 +179,14 @@ class ReceiverSpec(Options):
     subject: str = Field("{rule}: {key}", description="For mail: the subject.")
     table: Name = Field("alerts", description="For a database: the table.")
     settings: dict[str, Any] = Field({}, description="For Kafka: settings of librdkafka.")
+
+    @model_validator(mode="after")
+    def _can_send(self) -> Self:
+        if not re.match(r"[\w+]+://|\$\{", self.url):
+            raise ValueError("`url` begins with its kind, as in https:// or smtp://")
+        if self.url.startswith("smtp") and not self.to:
+            raise ValueError("a mail needs `to`")
+        return self
 
 
 class StepSpec(BaseModel, extra="allow", frozen=True):

@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from datetime import date, datetime
 from typing import Any
 
 from tidemill.errors import InputError, unknown
@@ -61,6 +62,11 @@ class Variables:
         if (spec.hits - 1) * found[0].every >= (spec.within or 1):
             message = f"{spec.hits} hits need `within: {span_text(spec.hits * found[0].every)}`"
             document.report((*where, "hits"), f"{message}, or longer")
+        for field in {ALERT_ID, "values"} & set(found[0].key.fields):
+            document.report(
+                (*where, "when"),
+                f"an alert has a field {field!r} of its own, so it cannot be in `by`",
+            )
         rule = Rule(**vars(found[0]), options=spec, revision=tag(spec).hex())
         return self._add(rule, spec, {ALERT_ID: TYPES["str"], "values": TYPES["json"]})
 
@@ -246,6 +252,12 @@ def _type(tree: ast.expr, operands: list[Type | None]) -> Type:
         return TYPES["bool"]
     if isinstance(tree, ast.BoolOp) and isinstance(tree.values[-1], ast.Compare):
         return TYPES["bool"]
+    if isinstance(tree, ast.IfExp) and _type(tree.body, operands) in (TYPES["str"], TYPES["bool"]):
+        return _type(tree.body, operands)
+    if isinstance(tree, ast.JoinedStr) or isinstance(getattr(tree, "value", None), str):
+        return TYPES["str"]
+    if isinstance(tree, ast.BinOp) and any(o and o.python in (date, datetime) for o in operands):
+        raise ValueError("a formula does arithmetic on numbers: keep this time as an int of ms")
     found = operands[0] if isinstance(tree, ast.Name) else None
     found = found or number_type(tree, filter(None, operands))
     return FLOAT if found.python is DECIMAL.python else found

@@ -66,7 +66,7 @@ def event(
     options, record = source.options, source.read(raw)
     if (time := record[options.time or ""]) is None:
         raise InputError(f"the event lacks its time, {options.time!r}")
-    if not options.id:
+    if not (options.id or ((options.pairs or options.pattern) and record[EVENT_ID])):
         content = [record[field] for field in source.declared if field != options.arrived]
         record[EVENT_ID] = hashlib.blake2b(_packed({"": content}), digest_size=16).hexdigest()
     if options.arrived and record[options.arrived] is None:

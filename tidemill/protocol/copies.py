@@ -11,8 +11,9 @@ from tidemill.errors import StoreError, TidemillError
 from tidemill.job.conf import expand, without_secrets
 from tidemill.job.model import Job
 from tidemill.job.schemas import Table
+from tidemill.protocol.state import State
 from tidemill.schema import pack
-from tidemill.stores import Cells
+from tidemill.stores import Cells, Store
 
 ROWS_PER_CALL = 500
 TIMEOUT_S = 2
@@ -58,12 +59,22 @@ class Copy:
         with self._failing():
             self._client.ping()
 
-    def begin_filling(self) -> None:
+    def distrust(self) -> None:
+        with self._failing():
+            self._client.delete(self._start + b"whole")
+
+    def fill(self, store: Store, table: str, run: int, lease_ms: int) -> None:
+        """Make it the same as the store. Under a dump's first ticket, so that any build wins."""
         with self._failing():
             self._client.set(self._start + b"filling", 1)
-
-    def end_filling(self) -> None:
-        with self._failing():
+            for page in store.pages(table):
+                self.replace(page, run, lease_ms)
+            start = b""
+            while keys := self._keys(start, None, ROWS_PER_CALL):
+                self.replace(
+                    {key: {} for key in keys - store.get(table, keys).keys()}, run, lease_ms
+                )
+                start = keys[-1] + b"\0"
             if self._client.delete(self._start + b"filling"):
                 self._client.set(self._start + b"whole", 1)
 
@@ -79,14 +90,16 @@ class Copy:
     def scan(self, start: bytes, stop: bytes | None, limit: int) -> dict[bytes, Cells]:
         rows: dict[bytes, Cells] = {}
         while wanted := limit - len(rows):  # a row may go between the two calls
-            edges = b"[" + start, b"(" + stop if stop else b"+"
-            with self._failing():
-                keys = self._client.zrangebylex(self._start + b"keys", *edges, 0, wanted)
-            rows |= self.get(keys)
+            rows |= self.get(keys := self._keys(start, stop, wanted))
             if len(keys) < wanted:
                 break
             start = keys[-1] + b"\0"
         return rows
+
+    def _keys(self, start: bytes, stop: bytes | None, limit: int) -> list[bytes]:
+        edges = b"[" + start, b"(" + stop if stop else b"+"
+        with self._failing():
+            return list(self._client.zrangebylex(self._start + b"keys", *edges, 0, limit))
 
     @contextmanager
     def _failing(self) -> Iterator[None]:
@@ -97,6 +110,11 @@ class Copy:
         except RedisError as error:
             problem = without_secrets(error, self._url)
             raise StoreError(f"the Redis of {self._name}: {problem}") from None
+
+
+def copies(state: State) -> dict[str, Copy]:
+    tables = () if state.noted("scratch") else state.job.tables.values()
+    return {table.name: copy_of(state.job, table) for table in tables if table.redis}
 
 
 def copy_of(job: Job, table: Table, retries: int = WRITE_RETRIES) -> Copy:

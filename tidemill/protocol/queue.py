@@ -82,6 +82,9 @@ class Queue:
             raise StoreError(f"the queue {self.name} has a later format: upgrade Tidemill")
         return bool(cells)
 
+    def is_trimmed(self) -> bool:
+        return LOST in self._store.get(self.table, [b"format"]).get(b"format", {})
+
     def heads(self) -> dict[bytes, int]:
         """Return how many parcels each log has had."""
         rows = self._store.get(self.table, [HEADS])
@@ -99,7 +102,7 @@ class Queue:
                 last = _number(max(old))
                 readers = store.scan(self.table, READERS, READERS + b"\xff", 10_000)
                 behind = [row for row, at in readers.items() if int(at.get(log, 0)) <= last]
-                store.put(self.table, {row: {LOST: b"1"} for row in behind})
+                store.put(self.table, {row: {LOST: b"1"} for row in (*behind, b"format")})
                 store.delete(self.table, old)
                 if last + 1 >= head:
                     store.delete(self.table, {row: [log] for row in (HEADS, *readers)})

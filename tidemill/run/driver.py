@@ -75,8 +75,10 @@ class Driver:
     ) -> Counter[str]:
         input, work = self.input(location, format, until_idle), self._work(0)
         feed_class(input)  # a missing extra is reported here, and not by the engine
-        self.state.join()
-        versions.take_over(self.state)
+        # A restart from old files must not undo a publish: the readers then take the store's.
+        if not (self.tuning.live and versions.is_superseded(self.state)):
+            self.state.join()
+            versions.take_over(self.state)
         board, deadline = Board(self.state, work.attempt, work.run), math.inf
         outcome = _in_background(lambda: self.container.stream(work, input))
         for reports, _ in self._watch(board, outcome, ()):

@@ -35,7 +35,7 @@ def publish(state: State) -> tuple[str, list[Pulse]]:
     id = versions.save(state)
     try:
         # From the stored copy, as workers will, so that a file that is not in `files` is missed.
-        _try(State(load_job(versions.path(state, id)), state.store))
+        _try(state := State(load_job(versions.path(state, id)), state.store))
         inputs = {worker.input for worker in _ask(state, id)}
         versions.take_over(state)
     finally:

@@ -1,6 +1,7 @@
 """The store names one version of its job, and holds its files, so that every worker can run it."""
 
 import hashlib
+import uuid
 from pathlib import Path
 
 import msgspec
@@ -8,6 +9,7 @@ import msgspec
 from tidemill.errors import TidemillError
 from tidemill.job import load_job
 from tidemill.job.model import Job
+from tidemill.protocol.copies import copies
 from tidemill.protocol.state import State
 from tidemill.run.work import Files, files_of, unpacked
 from tidemill.schema import pack
@@ -49,10 +51,20 @@ def take_over(state: State) -> None:
     versions = earlier if earlier and earlier[0].id == id else [Version(id, now_ms()), *earlier]
     notes = {b"versions": msgspec.json.encode(versions[:KEPT])}
     if (stored := state.stored()) and stored.logic != state.job.logic:
-        notes |= {b"stale": b"1", b"dump": b""}  # rows await a rebuild, and no dump may resume
+        # Rows await a rebuild, and no earlier dump may resume, even if its logic comes back.
+        notes |= {b"stale": b"1", b"era": uuid.uuid4().hex.encode()}
+    copied, kept_up = copies(state), (state.noted("copied") or b"").decode().split()
+    for name in copied.keys() - kept_up:
+        copied[name].distrust()
+    notes[b"copied"] = " ".join(copied).encode()
     state.publish(loaded=False, notes=notes)
     for dropped in versions[KEPT:]:
         forget(state, dropped.id)
+
+
+def is_superseded(state: State) -> bool:
+    ids = [version.id for version in history(state)]
+    return (id := id_of(state.job)) in ids and id != ids[0]
 
 
 def forget(state: State, id: str) -> None:

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import msgspec
 
+from tidemill.errors import TidemillError
 from tidemill.job import load_job
 from tidemill.job.model import Job
 
@@ -37,6 +38,9 @@ class Work(msgspec.Struct, frozen=True):
 
 
 def files_of(job: Job) -> Files:
+    for path, written in job.files.items():
+        if not path.exists() or path.stat().st_mtime_ns != written:
+            raise TidemillError(f"{path} has changed since this command began: run it again")
     return tuple((str(path.relative_to(job.path.parent)), path.read_bytes()) for path in job.files)
 
 

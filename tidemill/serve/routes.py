@@ -16,7 +16,7 @@ from tidemill.job.schemas import Table
 from tidemill.protocol.letters import DeadLetters
 from tidemill.protocol.rows import Rows
 from tidemill.serve.service import Service
-from tidemill.serve.tables import Reader, narrowed, values_of
+from tidemill.serve.tables import TableReader, narrowed, values_of
 from tidemill.stream.replay import describe
 from tidemill.watch.explain import explain
 from tidemill.watch.metrics import metrics
@@ -57,7 +57,7 @@ def row(
 ) -> Response:
     """One row, as `export` prints it. Put | between the fields of a key."""
     schema = _table(service, table)
-    if (record := Reader(service, schema).get([key])[0]) is None:
+    if (record := TableReader(service, schema).get([key])[0]) is None:
         raise HTTPException(404, f"{table} has no row {key}")
     line = Rows(schema).line(narrowed(schema, record, newest, since, until))
     return Response(line, media_type="application/json")
@@ -75,7 +75,7 @@ def rows(
     limit: Limit = 100,
 ) -> Response:
     """Many rows: those with these keys, null where there is none; or else a page of a scan."""
-    reader = Reader(service, _table(service, table))
+    reader = TableReader(service, _table(service, table))
     if key:
         return _json({"rows": reader.get(key)})
     records, cursor = reader.page(under, after, limit)
@@ -95,7 +95,7 @@ def latest(
     node = job.nodes[name]
     if len(values_of(node.key, key, is_escaped=True) if key else ()) != len(node.key.fields):
         raise HTTPException(400, f"`key` takes the values of ({', '.join(node.key.fields)})")
-    if (record := Reader(service, job.tables[name]).latest(key or None, node.every)) is None:
+    if (record := TableReader(service, job.tables[name]).latest(key or None, node.every)) is None:
         raise HTTPException(404, f"{name} has no row for this key")
     return _json(record)
 
@@ -109,6 +109,7 @@ def put_thresholds(
     return _json({"stored": thresholds.write(state, rule, records)})
 
 
+@routes.head("/health", include_in_schema=False)
 @routes.get("/health", tags=["operations"])
 async def health(service: Served) -> Response:
     """200 while this server reaches its store, and otherwise 503."""

@@ -20,7 +20,7 @@ THIRTEEN_DIGITS = 10**12
 """From 2001 on, times in milliseconds sort as their texts do."""
 
 
-class Reader:
+class TableReader:
     """It asks the table's Redis first, if it has one. The store answers what that cannot."""
 
     def __init__(self, service: Service, table: Table) -> None:
@@ -38,7 +38,9 @@ class Reader:
         """Return rows in the order of their row keys, and the cursor for the next page."""
         start, stop = (b"", None) if under is None else self._range(under)
         try:
-            start = max(start, base64.urlsafe_b64decode(after) + b"\0") if after else start
+            start = (
+                max(start, base64.b64decode(after, "-_", validate=True) + b"\0") if after else start
+            )
         except (binascii.Error, ValueError):
             raise InputError("`after` takes the `next` of the page before") from None
         rows = self._scan(start, stop, limit + 1)

@@ -4,7 +4,6 @@ import glob
 import hashlib
 import logging
 import os
-import re
 import time
 import zlib
 from functools import partial
@@ -16,6 +15,7 @@ import msgspec
 from tidemill.errors import InputError
 from tidemill.formats.event import Message
 from tidemill.formats.jsonl import read_json
+from tidemill.formats.lines import stems
 from tidemill.limits import MAX_BATCH_BYTES, MAX_RECORD_BYTES
 from tidemill.protocol.state import State
 from tidemill.stream.feed import Batch, Feed, Input
@@ -42,9 +42,7 @@ class Tail:
         self.path = path
         self.mark = mark
         self.unfinished = False
-        # As in request.jsonl, request-0717.log or request/part-0.
-        stem = path.name.partition(".")[0]
-        self._origin = stem, re.sub(r"[-_]\d.*", "", stem), path.parent.name
+        self._origin = *stems(path.name), path.parent.name
         self._file: IO[bytes] | None = None
         self._drained: tuple[int, int, int] | None = None
 

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
+from datetime import date, datetime
 from itertools import islice
 from typing import Any
 
@@ -95,8 +96,10 @@ class Poller:
         stored = state.store.get(state.table, [self._row]).get(self._row, {}).get(b"cursor")
         if stored is not None and not from_start:
             return kind.from_text(stored)
-        start = self._spec.start
-        return convert("start", kind, start or (0 if kind.python in (int, float) else "1970-01-01"))
+        lowest = {date: "1970-01-01", datetime: "1970-01-01", str: "", bytes: ""}.get(
+            kind.python, 0
+        )
+        return convert("start", kind, self._spec.start or lowest)
 
     def _changes(self, raw: Mapping[str, Any], ticket: int, seen: dict[bytes, int]) -> list[Change]:
         source, epoch = self.source, self._state.job.epoch
@@ -118,10 +121,13 @@ class Poller:
         state, name = self._state, self.source.name
         start, at = self._writer.mirror.prefixes[name], ticket_version(state.job.epoch, ticket)
         for page in state.store.pages(state.table, start, start + b"\xff"):
-            keys = (row[PREFIX_BYTES:] for row, cells in page.items() if any(cells.values()))
+            keys = (row[PREFIX_BYTES:] for row, cells in page.items() if cells[max(cells)])
             if gone := [
                 Change(name, k, at, TOMBSTONE, self._name) for k in keys if k not in listed
             ]:
+                if not listed and self.source.options.on_truncate == "stop":
+                    remedy = "if that may happen, set `on_truncate: delete` on the source"
+                    raise Unreachable(f"{self._name} gave no rows, and would delete all: {remedy}")
                 self._writer.apply(gone)
 
     def _records(self, cursor: Any) -> Any:
@@ -140,6 +146,8 @@ def _from_database(url: str, spec: PollSpec, source: Source, cursor: Any) -> Ite
     if not spec.query:
         raise InputError("a database needs a `query`")
     query = sql.text(spec.query)
+    if isinstance(cursor, datetime) and url.startswith("sqlite"):
+        cursor = cursor.replace(tzinfo=None).isoformat(" ")  # it compares texts, so add no .000000
     if spec.cursor:
         query = query.bindparams(sql.bindparam("cursor", cursor))
     with (
@@ -160,6 +168,9 @@ def _from_url(url: str, spec: PollSpec, source: Source, cursor: Any) -> Iterator
         found = found[name]
     if not (isinstance(found, list) and all(isinstance(each, dict) for each in found)):
         raise InputError("expected a list of JSON objects; if it lies deeper, give its `path`")
+    given = {name for each in found for name in respelled(source, each)}
+    for field in set(source.declared) - given if found and not source.is_event else ():
+        raise InputError(unknown("field", field, given))
     yield from found
 
 

@@ -1,5 +1,6 @@
 """Read a queue that another job writes to the same store."""
 
+import logging
 import time
 from functools import partial
 
@@ -15,6 +16,9 @@ from tidemill.times import now_ms
 
 IDLE_S = 0.1
 PARCELS_AT_ONCE = 50
+LOAD = "run `tidemill full` on an export of its table, with its time in ms as --as-of"
+
+log = logging.getLogger("tidemill")
 
 
 class QueueFeed(Feed):
@@ -28,9 +32,11 @@ class QueueFeed(Feed):
         self._ends = self._queue.heads()
         if not self._queue.exists() and input.until_idle:
             raise InputError(f"the store has no queue {self._queue.name!r}")
-        self._store.put(
-            self._queue.table, {self._row: {b"since": b"%d" % now_ms()}}
-        )  # so that a loss is noticed
+        is_new = not self._store.get(self._queue.table, [self._row])
+        if is_new and self._queue.is_trimmed() and not any(state.floors().values()):
+            log.warning("the queue %r has dropped its oldest messages: %s", self._queue.name, LOAD)
+        # A reader has a row from the start, so that a loss is noticed.
+        self._store.put(self._queue.table, {self._row: {b"since": b"%d" % now_ms()}})
         self._read: dict[bytes, int] = {}
         self._ours: set[int] = set()
         self._beat_at = 0.0
@@ -73,8 +79,8 @@ class QueueFeed(Feed):
         stored = self._store.get(self._queue.table, [self._row]).get(self._row, {})
         if LOST in stored:
             raise InputError(
-                f"retention took unread messages of the queue {self._queue.name!r}: run `tidemill "
-                "rebuild` on the job that writes it, then `tidemill stream --from-start` here"
+                f"retention took unread messages of the queue {self._queue.name!r}: {LOAD}, "
+                "then `tidemill stream --from-start`"
             )
         return {log: max(int(stored.get(log, 0)), self._read.get(log, 0)) for log in heads}
 

@@ -18,7 +18,7 @@ from tidemill.run import versions
 from tidemill.stream.feed import Feed, Input, feed_class
 from tidemill.stream.worker import Worker
 from tidemill.times import now_ms
-from tidemill.watch.pulse import Place, Pulse
+from tidemill.watch.pulse import Place, Pulse, ending
 
 MARK_MS = 500
 CHECK_S = 50
@@ -80,7 +80,7 @@ class Reader:
             try:
                 is_at_end = yield from self._pump(feed, worker)
             except Exception as error:
-                worker.pulse.ended = str(error)
+                worker.pulse.ended = ending(error)
                 raise
             finally:
                 worker.pulse.ended = worker.pulse.ended or ("" if is_at_end else "stopped")
@@ -95,13 +95,15 @@ class Reader:
             if progress:
                 progress.save(input, times, sources)
             worker.pulse.sources = sorted(sources)
-            worker.pulse.places = [Place(n, positions[n], times[n], now_ms()) for n in times]
+            worker.pulse.places |= {n: Place(positions[n], times[n], now_ms()) for n in times}
 
         def mark() -> None:
             times = feed.progress()
             positions = {name: feed.position(name) for name in times}
             worker.submit([], partial(written, times, positions, set(feed.carried)))
 
+        # A partition lags from the start, even if no batch of it is ever written.
+        worker.pulse.places = dict.fromkeys(feed.partitions(), Place("", 0, started))
         if progress:
             progress.hold(input, feed.partitions())
         yield 0

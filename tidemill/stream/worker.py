@@ -24,7 +24,7 @@ from tidemill.stores import Store
 from tidemill.stream.buffer import Buffer
 from tidemill.stream.dispatch import HOT, Dispatcher
 from tidemill.times import now_ms
-from tidemill.watch.pulse import Heart, Pulse
+from tidemill.watch.pulse import Heart, Pulse, ending
 
 HOT_PAUSE_S = 0.1
 """Between a hot key's batches, so that its repeats gather and collapse."""
@@ -121,16 +121,19 @@ class Worker:
             self._threads[-1].join()
             if self._crew:
                 self._crew.close()
-            self._heart.end(str(self._buffer.error or "") or self.pulse.ended or "finished")
+            error = self._buffer.error
+            self._heart.end(ending(error) if error else self.pulse.ended or "finished")
         if self._buffer.error:
             raise self._buffer.error
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, error: object, *more: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, *more: object) -> None:
         try:
-            if not error and not self._buffer.is_closed:
+            if error:
+                self.pulse.ended = f"its program raised {type(error).__name__}"
+            elif not self._buffer.is_closed:
                 self.end(OWN_INPUT, now_ms())
         finally:
             self.close()

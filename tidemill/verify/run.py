@@ -15,6 +15,7 @@ import msgspec
 
 from tidemill.dump import passes
 from tidemill.dump.load import Load
+from tidemill.dump.run import unfinished
 from tidemill.errors import TidemillError
 from tidemill.formats.snapshot import Snapshot
 from tidemill.protocol.change import snapshot_version
@@ -62,7 +63,7 @@ class Verification:
         state = self.driver.state
         if not state.stored():
             raise TidemillError(f"{state.store.location} holds nothing of {state.job.name}")
-        if dump := passes.unfinished(state):
+        if dump := unfinished(state):
             raise TidemillError(f"a {dump.command} is unfinished: let it end, or run it again")
         state.join()
         with ExitStack() as stack:

@@ -8,11 +8,12 @@ from typing import Any, Literal
 
 import msgspec
 
-from tidemill.errors import InputError
+from tidemill.errors import InputError, StepError
 from tidemill.events import rules, windows
 from tidemill.events.progress import Progress
 from tidemill.events.timers import Timers
 from tidemill.events.waits import due
+from tidemill.job.caveats import is_unfollowed
 from tidemill.job.conf import Tuning
 from tidemill.job.model import Formula, Node, Rule, Window
 from tidemill.job.schemas import Table
@@ -61,6 +62,8 @@ def explain(state: State, name: str, values: Sequence[Any]) -> Explanation:
     found.stored, found.expected = _texts(stored), _texts(expected or {})
     if expected == stored:
         found.verdict = "agrees"
+    elif working.doubt:
+        found.notes.append(working.doubt)
     elif expected is not None:
         found.verdict = "extra" if not expected else "different" if stored else "missing"
         found.notes.append(_likely_cause(state))
@@ -73,6 +76,8 @@ class _Working:
         self._table, self._key, self._values = table, key, table.key.decode(key)
         self._spelling, self._view = Rows(table), writer.state.view()
         self.found = Explanation(table.name, table.key.describe(key))
+        self.doubt = ""
+        """Why the stored row may differ, and yet be as the job says."""
 
     def expected(self) -> Cells | None:
         """Return None if the row cannot be worked out."""
@@ -117,7 +122,7 @@ class _Working:
         )
         pages, members = state.store.pages(state.table, start, start + b"\xff", 1000), {}
         for page in islice(pages, MAX_SCANNED // 1000):
-            for output in self._writer.compute(chain, page, self._view.floors, lambda error: None):
+            for output in self._writer.compute(chain, page, self._view.floors, self._doubt_member):
                 for root, owned in output.owned.items() if output.table is table else ():
                     if self._key in owned:
                         members[root] = group.start(root, owned[self._key])
@@ -140,7 +145,7 @@ class _Working:
             return {}
         if isinstance(node, Window):
             self._show_events(node, key, end)
-            record = windows.window_frames(self._state, node, shard, [end])[end].get(key)
+            record = windows.window_frames(writer, node, shard, [end])[end].get(key)
         elif isinstance(node, Formula):
             if operands := rules.with_thresholds(writer, node, shard, [end])[end].get(key):
                 record = self._evaluate(node, operands)
@@ -185,6 +190,8 @@ class _Working:
         """Build these roots, and keep their stories and all that they read."""
         writer, source = self._writer, self._table.root.name
         chain, start = self._state.job.chains[source], writer.mirror.prefixes[source]
+        if loose := [step.name for step in chain.steps if is_unfollowed(step)]:
+            self.doubt = f"Step {loose[0]!r} read a row as it was then, which may have changed."
         writer.runners[source].watch = teller = Teller(chain, roots)
         self._store.rows.clear()
         rows = writer.read_roots([start + root for root in roots])
@@ -192,6 +199,9 @@ class _Working:
         self.found.rows = list(islice(source_rows(self._state, dict(self._store.rows)), MAX_ROWS))
         self.found.stories = teller.stories()
         return teller, {r: o.owned[r] for o in outputs if o.table is self._table for r in o.owned}
+
+    def _doubt_member(self, error: StepError) -> None:
+        self.doubt = f"It may still count a root as that was, because {error}"
 
     def _is_awaited(self, time: int, lateness: int) -> bool:
         slowest = Progress(self._state).slowest()

@@ -6,12 +6,12 @@ import threading
 import time
 import uuid
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 
 import msgspec
 
-from tidemill.errors import StoreError
+from tidemill.errors import StoreError, TakenOver
 from tidemill.protocol.state import State
 from tidemill.times import UNITS, now_ms
 
@@ -28,7 +28,6 @@ BEATS_PER_SWEEP = 10
 class Place(msgspec.Struct, frozen=True):
     """How far one partition has been written."""
 
-    partition: str
     position: str
     time: int
     """All that arrived before this is in the tables. Zero if the messages have no times."""
@@ -50,7 +49,7 @@ class Pulse(msgspec.Struct):
     hot_keys: list[str] = []
     input: str = ""
     sources: list[str] = []
-    places: list[Place] = []
+    places: dict[str, Place] = {}
     version: str = ""
     """Empty if it cannot take a new one."""
     answers: dict[str, str] = {}
@@ -63,9 +62,20 @@ class Pulse(msgspec.Struct):
         return not self.ended and self.seen > now_ms() - LOST_MS
 
 
+def ending(error: BaseException) -> str:
+    """A worker that another version has displaced has not failed."""
+    return "stopped" if isinstance(error, TakenOver) else str(error) or type(error).__name__
+
+
 def pulses(state: State) -> list[Pulse]:
     pages = state.store.pages(state.table, START, STOP)
     return [msgspec.json.decode(c[CELL], type=Pulse) for page in pages for c in page.values()]
+
+
+def forget(state: State, found: Iterable[Pulse]) -> None:
+    """Remove those that are not alive."""
+    if rows := {START + each.id.encode(): [CELL] for each in found if not each.is_alive}:
+        state.store.delete(state.table, rows)
 
 
 class Heart:
@@ -111,11 +121,8 @@ class Heart:
     def _sweep(self) -> None:
         """This worker stands for those that read its input before."""
         ours = self.pulse
-        gone = (
-            each
-            for each in pulses(self._state)
-            if not each.is_alive and each.id not in (ours.id, DUMP)
-            if each.input == ours.input or each.seen < now_ms() - FORGOTTEN_MS
+        others = (each for each in pulses(self._state) if each.id not in (ours.id, DUMP))
+        old = now_ms() - FORGOTTEN_MS
+        forget(
+            self._state, (each for each in others if each.input == ours.input or each.seen < old)
         )
-        if rows := {START + each.id.encode(): [CELL] for each in gone}:
-            self._state.store.delete(self._state.table, rows)

@@ -6,7 +6,7 @@ from itertools import islice
 
 import msgspec
 
-from tidemill.dump.passes import unfinished
+from tidemill.dump.run import unfinished
 from tidemill.errors import TidemillError
 from tidemill.events import outbox
 from tidemill.events.progress import Progress
@@ -25,7 +25,7 @@ FRESH_MS = 4000
 MAX_COUNTED = 10_000
 
 
-class Worker(msgspec.Struct):
+class Process(msgspec.Struct):
     id: str
     state: str
     """`alive`, `lost`, `stopped`, `finished` or `failed`."""
@@ -81,10 +81,11 @@ class Status(msgspec.Struct):
     snapshot: str | None = None
     dump: Dump | None = None
     verified: Verified | None = None
-    workers: list[Worker] = []
+    workers: list[Process] = []
     partitions: list[Partition] = []
     lag_s: float | None = None
     watermark: int | None = None
+    held_by: str = ""
     sources: dict[str, Source] = {}
     steps: dict[str, Step] = {}
     slowest_step: str | None = None
@@ -93,7 +94,7 @@ class Status(msgspec.Struct):
     dead_letters: int = 0
     fanouts: int = 0
     unsent_alerts: dict[str, int] = {}
-    ticket_lead_s: float | None = None
+    ticket_lead_s: int = 0
 
 
 def read(state: State, max_lag_s: float) -> tuple[Status, list[Pulse]]:
@@ -113,37 +114,37 @@ def read(state: State, max_lag_s: float) -> tuple[Status, list[Pulse]]:
     if note := state.noted("verified"):
         status.verified = msgspec.json.decode(note, type=Verified)
     if job.is_timed and (mark := Progress(state).slowest()):
-        status.watermark = mark.time
+        status.watermark, status.held_by = mark.time, f"{mark.input} {mark.partition}".strip()
     status.workers, status.partitions = list(map(_worker, readers)), _partitions(readers)
     status.lag_s = _worst(status.partitions)
     _add_figures(status, job.inputs, beating)
     status.dead_letters = _how_many(DeadLetters(state))
     status.fanouts = len(pending(state))
     status.unsent_alerts = {name: _how_many(outbox.waiting(state, name)) for name in job.receivers}
+    status.ticket_lead_s = max(0, round((state.store.ticket(state.table) - now_ms()) / 1000))
     status.problems = list(_problems(state, status, max_lag_s))
     return status, beating
 
 
 def _current(found: list[Pulse]) -> list[Pulse]:
-    """A worker that has gone still counts, unless a live one has its input or all its sources."""
-    alive = [each for each in found if each.is_alive and each.id != DUMP]
-    inputs, carried = {each.input for each in alive}, {s for each in alive for s in each.sources}
-    return [
-        each
-        for each in found
-        if each.is_alive
-        or each.id == DUMP
-        or not alive
-        or (each.input not in inputs and set(each.sources) - carried)
-    ]
+    """A worker that has gone still counts, unless a live one has its input, or it was replaced."""
+    readers = [each for each in found if each.id != DUMP]
+    inputs = {each.input for each in readers if each.is_alive}
+
+    def is_replaced(gone: Pulse) -> bool:
+        later = [each for each in readers if each.started > gone.seen]
+        carried = {name for each in later for name in each.sources}
+        return gone.input in inputs or (bool(later) and carried.issuperset(gone.sources))
+
+    return [each for each in found if each.is_alive or each.id == DUMP or not is_replaced(each)]
 
 
-def _worker(pulse: Pulse) -> Worker:
+def _worker(pulse: Pulse) -> Process:
     state = "alive" if pulse.is_alive else pulse.ended or "lost"
     is_usual = state in ("alive", "lost", "stopped", "finished")
     state, error = (state, "") if is_usual else ("failed", state)
     where = pulse.host, pulse.pid, pulse.input, pulse.version
-    return Worker(pulse.id, state, error, *where, pulse.seen, pulse.buffer, pulse.hot_keys)
+    return Process(pulse.id, state, error, *where, pulse.seen, pulse.buffer, pulse.hot_keys)
 
 
 def _partitions(readers: list[Pulse]) -> list[Partition]:
@@ -155,12 +156,12 @@ def _partitions(readers: list[Pulse]) -> list[Partition]:
             max(0, (place.written if is_fresh else now_ms()) - (place.time or place.written)) / 1e3
         )
 
-    places = ((pulse, place) for pulse in readers for place in pulse.places)
+    places = ((pulse, *named) for pulse in readers for named in pulse.places.items())
     latest = {
-        (pulse.input, place.partition): Partition(
-            pulse.input, place.partition, place.position, lag_s(pulse, place), pulse.sources
+        (pulse.input, name): Partition(
+            pulse.input, name, place.position, lag_s(pulse, place), pulse.sources
         )
-        for pulse, place in sorted(places, key=lambda pair: pair[1].written)
+        for pulse, name, place in sorted(places, key=lambda each: each[2].written)
     }
     return [latest[name] for name in sorted(latest)]
 
@@ -205,7 +206,7 @@ def _problems(state: State, status: Status, max_lag_s: float) -> Iterable[str]:
     if (last := status.verified) and last.wrong > last.repaired:
         yield f"the last verify found wrong rows: {last.wrong - last.repaired:,}"
     try:
-        if not dump:
+        if not (dump and dump.is_running):
             state.join()
     except TidemillError as error:
         yield str(error)
