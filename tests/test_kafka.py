@@ -1,5 +1,6 @@
 import os
 import subprocess
+import threading
 import time
 
 import pytest
@@ -21,6 +22,7 @@ from tests.helpers import (
 )
 from tests.upstream import BROKER, Topic
 from tidemill import TidemillError
+from tidemill.stream import kafka
 
 pytestmark = pytest.mark.services
 
@@ -70,6 +72,21 @@ def test_aborted_messages_are_not_read_and_markers_do_not_hold_the_end_up(embedd
         getattr(topic.producer, f"{end}_transaction")()
     time.sleep(0.5)  # the broker writes the marker after it has answered
     assert stream(CATALOG, embedded, topic.url)["changes"] == 1
+
+
+def test_only_the_polling_thread_calls_the_consumer(embedded, history, monkeypatch):
+    threads = set()
+
+    class Watched(kafka.Consumer):
+        def __getattribute__(self, name):
+            threads.add((name, threading.get_ident()))
+            return super().__getattribute__(name)
+
+    monkeypatch.setattr(kafka, "Consumer", Watched)
+    (topic := Topic(1)).send(history.events[:5])
+    stream(CATALOG, embedded, topic.url)
+    assert "commit" in dict(threads)
+    assert len({thread for _, thread in threads}) == 1
 
 
 def test_retention_that_took_unread_messages_stops_the_stream(embedded, history):

@@ -6,6 +6,7 @@ all the same, for the tools that watch lag.
 
 import logging
 import re
+from collections import deque
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -61,6 +62,7 @@ class KafkaFeed(Feed):
         self._brokers, self._topics = url[1], url[2].split(",")
         reader = state.reader_id()
         self._read: Offsets = {}
+        self._written: deque[Offsets] = deque()
         self._trouble = ""
         settings = {**DEFAULTS, "group.id": f"tidemill-{state.job.name}-{reader}"}
         settings |= expand(input.settings) | FIXED | {"bootstrap.servers": self._brokers}
@@ -109,6 +111,7 @@ class KafkaFeed(Feed):
         return offsets.get(partition, "")
 
     def _poll(self, limit: int) -> Batch | None:
+        self._tell_broker()
         if not (first := self._consumer.poll(IDLE_S)):
             return None if self.input.until_idle and self._is_at_end() else Batch([])
         messages, reached = [], {}
@@ -133,6 +136,7 @@ class KafkaFeed(Feed):
         return self._decode(messages, partial(self._commit, reached))
 
     def close(self) -> None:
+        self._tell_broker()
         self._consumer.close()
 
     def _find_ends(self, known: dict[str, Any]) -> Offsets:
@@ -182,6 +186,14 @@ class KafkaFeed(Feed):
             rows.setdefault((self._prefix + topic).encode(), {})[b"%d" % number] = b"%d" % offset
         if rows:
             self._state.store.put(self._state.table, rows)
+            self._written.append(offsets)
+
+    def _tell_broker(self) -> None:
+        """Only the polling thread may: another would wait for the consumer, for seconds on end."""
+        offsets: Offsets = {}
+        while self._written:
+            offsets |= self._written.popleft()
+        if offsets:
             with suppress(KafkaException):
                 self._consumer.commit(offsets=[TopicPartition(*p, at) for p, at in offsets.items()])
 
