@@ -32,6 +32,10 @@ def test_graph():
     assert sum("-.->" in line for line in lines) == 4
 
 
+def test_the_demo_runs_from_the_checkout():
+    assert "0 wrong" in run("demo").stdout
+
+
 @pytest.mark.parametrize("way", ["wheel", "git"])
 def test_the_demo_runs_from_an_installed_copy_with_no_extra(way, tmp_path):
     def call(*command, **options):

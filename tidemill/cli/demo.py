@@ -16,7 +16,7 @@ from tidemill.run.site import Site
 
 
 def run_demo() -> None:
-    folder = Path(str(files("tidemill.examples.catalog") / "job.yaml")).parent
+    folder = Path(str(files("tidemill.example")))
     job, sample = load_job(folder), folder / "sample"
     site, rows = Site(job), Rows(job.table("catalog"))
     with (

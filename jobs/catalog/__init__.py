@@ -1,0 +1,1 @@
+"""Only for `tidemill demo`, which finds this job as a package. Other jobs need no such file."""
