@@ -78,7 +78,7 @@ class Hadoop(Container):
             packed = environment.pack(job, work.store, self._extras)
             self._archive = self._upload(str(packed), f"{self._scratch}/envs/{packed.name}")
         properties = {
-            "mapreduce.job.name": f"tidemill {job.name}",
+            "mapreduce.job.name": f"tidemill {job.name}: {work.stage}",
             "mapreduce.input.lineinputformat.linespermap": math.ceil(tasks / self.params["maps"]),
             "mapreduce.job.cache.archives": f"{self._archive}#{environment.FOLDER}",
             "stream.map.input.ignoreKey": True,

@@ -2,10 +2,13 @@ import json
 import shutil
 import subprocess
 import sys
+from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
 from tests.helpers import CATALOG, ROOT, full, run
+from tidemill.cli import terminal
 
 
 def test_export_get_and_status(embedded, history):
@@ -56,3 +59,16 @@ def test_the_demo_runs_from_an_installed_copy_with_no_extra(way, tmp_path):
     call(*pip, "--python", tmp_path / "env/bin/python", "install", "--no-compile", package)
     shutil.rmtree(source)
     assert "0 wrong" in call(tmp_path / "env/bin/tidemill", "demo", cwd=tmp_path).stdout
+
+
+def test_a_log_shows_that_a_slow_pass_waits_and_that_it_ends(capsys, monkeypatch):
+    times = iter([0, 2, 11, 12, 22, 23])
+    monkeypatch.setattr(terminal, "time", SimpleNamespace(monotonic=lambda: next(times)))
+    with terminal.progress() as show:
+        for read, done in (0, 0), (0, 0), (0, 0), (5, 0.5), (9, 1):
+            show("load", Counter(read=read), done)
+    assert capsys.readouterr().err.splitlines() == [
+        "load: waiting for its tasks",
+        "load: 5 records read (50% of tasks)",
+        "load: 9 records read (100% of tasks)",
+    ]

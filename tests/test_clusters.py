@@ -77,7 +77,7 @@ def ask(port, path):
 
 def succeeded_on_yarn():
     found = ask(8088, "ws/v1/cluster/apps?finalStatus=SUCCEEDED")["apps"] or {}
-    return sum(app["name"] == "tidemill catalog" for app in found.get("app", ()))
+    return sum(app["name"].startswith("tidemill catalog: ") for app in found.get("app", ()))
 
 
 @pytest.fixture

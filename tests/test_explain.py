@@ -101,7 +101,7 @@ def test_it_names_a_step_that_fails_or_gives_nothing_and_shows_values_before_a_c
         for number in 0, 2, 7:
             worker.upsert("t", {"id": number, "n": number}, 1)
     failed, altered, nothing = (explained(tmp_path, embedded, "out", key) for key in (0, 2, 7))
-    assert failed.verdict == "unchecked"
+    assert (failed.verdict, failed.is_wrong) == ("failed", True)
     assert "step 'mine' failed on t id=0: ZeroDivisionError" in failed.notes[0]
     mine = altered.stories[0].steps[0]
     assert (mine.inputs["t"], mine.outputs["mine"]) == ([{"id": 2, "n": 2}], [{"id": 2, "n": 3}])

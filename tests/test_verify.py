@@ -12,6 +12,7 @@ from tests.helpers import (
     full,
     run,
     running,
+    served,
     stream,
     table,
     write,
@@ -168,3 +169,14 @@ def test_a_snapshot_may_catch_a_child_where_the_stream_never_saw_it(embedded, tm
         shop.tables["sku"][1], shop.events = sku, shop.events + 1
     stream(CATALOG, embedded, write_lines(tmp_path / "log", map(Event.debezium, events)))
     assert verify(CATALOG, embedded, input=str(between))[0] == set()
+
+
+def test_a_row_that_does_not_fit_is_named_and_the_advice_mends_it(embedded, history):
+    full(CATALOG, embedded, history.snapshot)
+    overwrite(embedded, "catalog", {b"99999": {b"stock": b"many"}})
+    error = run("export", CATALOG, "catalog", "--store", embedded, status=1).stderr
+    assert error.startswith("row '99999' of catalog does not fit") and "--repair" in error
+    with served(CATALOG, embedded) as ask:
+        assert ask("/tables/catalog/rows/99999", 500).json() == {"detail": error.strip()}
+    run("verify", CATALOG, "--store", embedded, "--repair")
+    assert not wrong(embedded, history.before)

@@ -20,6 +20,10 @@ class StoreError(TidemillError):
     """The store refused a call, or stayed out of reach."""
 
 
+class DamagedRow(TidemillError):
+    """A stored row does not fit its table's fields."""
+
+
 class NeedsDump(TidemillError):
     """The job reads something that only a full dump can load."""
 

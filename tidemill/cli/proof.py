@@ -124,8 +124,9 @@ def _as_json(difference: Difference) -> dict[str, Any]:
 
 
 def _as_text(difference: Difference, repaired: bool) -> str:
-    lines = [f"{difference.table} {_text(difference.row)!r}: {difference.error or difference.kind}"]
+    lines = [f"{difference.table} {_text(difference.row)!r}: {difference.kind}"]
     lines[0] += " (repaired)" * repaired
+    lines += [f"  {difference.error}"] * bool(difference.error)
     for name, values in sorted(difference.cells.items()):
         expected, stored = ("no cell" if v is None else repr(_text(v[:200])) for v in values)
         lines.append(f"  {_text(name)}: expected {expected}, stored {stored}")

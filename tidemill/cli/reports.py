@@ -15,6 +15,7 @@ VERDICTS = {
     "different": "the stored row is WRONG",
     "missing": "the row is MISSING from the table",
     "extra": "the table should NOT have this row",
+    "failed": "a step FAILS on this row",
     "unchecked": "not checked",
 }
 
@@ -47,7 +48,8 @@ def _status(found: Status) -> Iterator[str]:
     if found.partitions:
         yield f"lag: {_seconds(found.lag_s)}"
     for part in found.partitions:
-        yield f"  {part.name or part.input}  {part.position}, lag {_seconds(part.lag_s)}"
+        position = part.position or "nothing read"
+        yield f"  {part.name or part.input}  {position}, lag {_seconds(part.lag_s)}"
     if rates := [f"{name} {s.rate:,.1f}/s" for name, s in found.sources.items() if s.rate]:
         yield f"rate: {', '.join(rates)}"
     if found.watermark is not None:
@@ -83,9 +85,10 @@ def _explanation(found: Explanation) -> Iterator[str]:
     yield from (f"  {note}" for note in found.notes)
     if names := sorted(found.stored | found.expected):
         yield from ("", "cells")
+    is_unknown = found.verdict in ("failed", "unchecked")
     for name in names:
         stored, expected = (_json(each.get(name)) for each in (found.stored, found.expected))
-        is_same = stored == expected or (found.verdict == "unchecked" and not found.expected)
+        is_same = stored == expected or (is_unknown and not found.expected)
         yield (
             f"  {name}: {stored}" if is_same else f"! {name}: stored {stored}, expected {expected}"
         )

@@ -90,5 +90,6 @@ def _opened(job: Job, conf: str | None, location: str | None) -> Iterator[State]
     with Site(job, conf).store(location) as store:
         state = State(job, store)
         if not state.stored():
-            raise TidemillError(f"{store.location} holds nothing of {job.name}; is --store right?")
+            remedy = "check --store and --conf, or run `tidemill full` first"
+            raise TidemillError(f"{store.location} holds nothing of {job.name}: {remedy}")
         yield state

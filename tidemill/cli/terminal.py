@@ -85,14 +85,21 @@ def progress() -> Iterator[Show]:
 
 
 def _lines() -> Show:
-    due, last = time.monotonic() + 1, ""
+    started, last = time.monotonic(), ""
+    due = started + 1
 
     def show(stage: str, counts: Counter[str], done: float | None) -> None:
         nonlocal due, last
-        line = f"{stage}: {describe(counts)}" + (f" ({done:.0%} of tasks)" if done else "")
-        if any(map(counts.get, LABELS)) and line != last and time.monotonic() > due:
+        now, has_news = time.monotonic(), any(map(counts.get, LABELS))
+        if has_news:
+            line = f"{stage}: {describe(counts)}" + (f" ({done:.0%} of tasks)" if done else "")
+        elif done == 0 and now > started + LOG_EVERY_S:
+            line = f"{stage}: waiting for its tasks"
+        else:
+            return
+        if line != last and (now > due or (last and done == 1)):
             print(line, file=sys.stderr)
-            due, last = time.monotonic() + LOG_EVERY_S, line
+            due, last = now + LOG_EVERY_S, line
 
     return show
 

@@ -69,7 +69,7 @@ def delete_rows(writer: Writer, table: Table) -> Iterator[None]:
     horizon = state.view().horizons.get(f"table {table.name}", 0)
     for page in state.store.pages(table.name) if horizon and table.expiry else ():
         assert table.expiry
-        times = {row: to_ms(spelling.record(c)[table.expiry.time]) for row, c in page.items()}
+        times = {row: to_ms(spelling.record(row, c)[table.expiry.time]) for row, c in page.items()}
         if old := [row for row, time in times.items() if time < horizon]:
             writer.write_rows(table, {row: {} for row in old}, state.store.ticket(state.table))
         yield

@@ -21,7 +21,7 @@ def note(state: State, table: str, ends: Mapping[bytes, int]) -> None:
 def newest(state: State, table: str) -> list[Record]:
     keys = [name[8:] for name in _names(state, table)]
     rows, spelling = state.store.get(table, keys), Rows(state.job.tables[table])
-    return [spelling.record(rows[key]) for key in dict.fromkeys(keys) if key in rows]
+    return [spelling.record(key, rows[key]) for key in dict.fromkeys(keys) if key in rows]
 
 
 def last_end(state: State, table: str) -> int:

@@ -19,7 +19,7 @@ def as_changes(table: Table, rows: Mapping[bytes, Cells], epoch: int, ticket: in
     """Each is read back from its cells, so a later layer sees just what a client would."""
     spelling, at = Rows(table), ticket_version(epoch, ticket)
     return [
-        Change(table.name, key, at, pack(spelling.record(cells)) if cells else TOMBSTONE, "")
+        Change(table.name, key, at, pack(spelling.record(row, cells)) if cells else TOMBSTONE, "")
         for row, cells in rows.items()
         if (key := spelling.packed(row, table.key))
     ]
@@ -32,7 +32,7 @@ def as_items(
     texts = [field for field, kind in table.types.items() if kind is TYPES["json"]]
     for row, cells in rows.items():
         if cells:
-            record = spelling.record(cells)
+            record = spelling.record(row, cells)
             # As a database hands a JSON column over, or a string in one would be parsed again.
             record |= {f: to_json(record[f]).decode() for f in texts if record[f] is not None}
         elif key := spelling.packed(row, table.key):

@@ -3,11 +3,12 @@
 import re
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import starmap
 from typing import Any
 
 import msgspec
 
-from tidemill.errors import InputError, StoreError, unknown
+from tidemill.errors import DamagedRow, InputError, unknown
 from tidemill.job.schemas import ENTRIES, Table
 from tidemill.limits import MAX_KEY_BYTES, MAX_RECORD_BYTES, TOO_LARGE
 from tidemill.schema import Key, Record, Schema, convert
@@ -85,7 +86,7 @@ class Rows:
             raise InputError(TOO_LARGE)
         return cells
 
-    def record(self, cells: Cells) -> Record:
+    def record(self, row: bytes, cells: Cells) -> Record:
         try:
             if entry := self.table.entry:
                 entries = [_from_json(entry, cells[rank]) for rank in sorted(cells)]
@@ -97,8 +98,10 @@ class Rows:
                 for name, column, kind in self._columns
             }
         except (InputError, KeyError, ValueError):
-            message = f"a row of {self.table.name} does not fit the job's fields"
-            raise StoreError(f"{message}: run `tidemill rebuild`") from None
+            raise DamagedRow(
+                f"row {row.decode(errors='backslashreplace')!r} of {self.table.name} does not fit"
+                " the job's fields: `tidemill verify` shows its wrong cells, and --repair mends it"
+            ) from None
 
     def line(self, record: Record) -> bytes:
         """Spell a record as `export` prints it."""
@@ -108,11 +111,11 @@ class Rows:
         if (packed := self.table.key.encode(key)) is None:
             return None
         cells = store.get(self.table.name, [row := self.key(packed)]).get(row)
-        return self.record(cells) if cells else None
+        return self.record(row, cells) if cells else None
 
     def export(self, store: Store) -> Iterator[Record]:
         for page in store.pages(self.table.name):
-            yield from map(self.record, page.values())
+            yield from starmap(self.record, page.items())
 
     def _typed(self, name: str, value: Any) -> Any:
         # Unlike input, a step's text in a json field is a JSON string.

@@ -94,7 +94,7 @@ class Driver:
 
     def run(self, stage: str, run: int, tasks: dict[str, str]) -> Counter[str]:
         """Do those of the named tasks that this run has not finished, and total all of them."""
-        work = self._work(run)
+        work = msgspec.structs.replace(self._work(run), stage=stage)
         board = Board(self.state, work.attempt, run)
         _, done = board.read()
         if not (todo := [task for name, task in tasks.items() if name not in done]):

@@ -25,6 +25,7 @@ class Work(msgspec.Struct, frozen=True):
     run: int = 0
     files: Files = ()
     """For machines that lack its folder."""
+    stage: str = "stream"
 
     def encode(self) -> str:
         return msgspec.json.encode(self).decode()

@@ -13,7 +13,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse, JSONResponse
 from fastapi.staticfiles import StaticFiles
 
-from tidemill.errors import StoreError, TidemillError
+from tidemill.errors import DamagedRow, StoreError, TidemillError
 from tidemill.job.model import Job
 from tidemill.serve.guard import PAGES, VARIABLE, Guard, is_loopback
 from tidemill.serve.routes import routes
@@ -60,7 +60,7 @@ def _app(service: Service) -> FastAPI:
     async def refuse(request: Request, error: TidemillError) -> JSONResponse:
         if isinstance(error, StoreError):
             return JSONResponse({"detail": str(error)}, 503, {"Retry-After": "1"})
-        return JSONResponse({"detail": str(error)}, 400)
+        return JSONResponse({"detail": str(error)}, 500 if isinstance(error, DamagedRow) else 400)
 
     @app.exception_handler(RequestValidationError)
     async def correct(request: Request, error: RequestValidationError) -> JSONResponse:

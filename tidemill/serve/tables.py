@@ -30,7 +30,7 @@ class TableReader:
     def get(self, texts: Sequence[str]) -> list[Record | None]:
         keys = [self._rows.key(packed(self._table.key, text)) for text in texts]
         found = self._get(keys)
-        return [self._rows.record(found[key]) if key in found else None for key in keys]
+        return [self._rows.record(key, found[key]) if key in found else None for key in keys]
 
     def page(
         self, under: str | None, after: str | None, limit: int
@@ -46,7 +46,7 @@ class TableReader:
         rows = self._scan(start, stop, limit + 1)
         keys = list(rows)[:limit]
         cursor = base64.urlsafe_b64encode(keys[-1]).decode() if len(rows) > limit else None
-        return [self._rows.record(rows[key]) for key in keys], cursor
+        return [self._rows.record(key, rows[key]) for key in keys], cursor
 
     def latest(self, text: str | None, every: int) -> Record | None:
         """No store scans backwards, so look ever further back from now."""
@@ -56,9 +56,8 @@ class TableReader:
             since = now_ms() - back if now_ms() - back >= THIRTEEN_DIGITS else 0
             best, at = None, start + b"%d" % since
             while rows := self._scan(at, stop, 1000):
-                records = (
-                    each for each in map(self._rows.record, rows.values()) if each[END] >= since
-                )
+                records = (self._rows.record(*each) for each in rows.items())
+                records = (each for each in records if each[END] >= since)
                 best = max([*records, *filter(None, [best])], key=lambda r: r[END], default=None)
                 at = max(rows) + b"\0"
             if best or not since:

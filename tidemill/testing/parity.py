@@ -178,7 +178,7 @@ def _compare(path: Path, history: list[Delivery]) -> tuple[str, int]:
             place = f"{name}, row {key.decode(errors='replace')}"
             problem = f"{place}: only the {'stream' if key in ours else 'full dump'} has it"
             if key in ours and key in theirs:
-                left, right = Rows(table).record(ours[key]), Rows(table).record(theirs[key])
+                left, right = (Rows(table).record(key, rows[key]) for rows in (ours, theirs))
                 field = next(field for field in left if repr(left[field]) != repr(right[field]))
                 problem = (
                     f"{place}, cell {field!r}: streamed {left[field]!r}, dumped {right[field]!r}"

@@ -162,7 +162,7 @@ class Replaying(Verification):
 def _time(table: Table, cells: Cells, field: str) -> int:
     """A row that does not fit has none."""
     try:
-        return to_ms(Rows(table).record(cells)[field] or 0)
+        return to_ms(Rows(table).record(b"", cells)[field] or 0)
     except TidemillError:
         return 0
 

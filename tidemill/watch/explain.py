@@ -37,7 +37,7 @@ MAX_ROWS = 200
 class Explanation(msgspec.Struct):
     table: str
     key: str
-    verdict: Literal["agrees", "different", "missing", "extra", "unchecked"] = "unchecked"
+    verdict: Literal["agrees", "different", "missing", "extra", "failed", "unchecked"] = "unchecked"
     notes: list[str] = []
     stored: dict[str, str] = {}
     """The row's cells."""
@@ -94,6 +94,7 @@ class _Working:
         root = pack(self._values[: len(table.root.key.fields)])
         teller, owned = self._tell([root])
         if error := self.found.stories[0].error:
+            self.found.verdict = "failed"
             return self._note(f"The row stays as it was, because {error}")
         if (made := owned[root].get(self._spelling.key(self._key))) is None:
             if not self.found.rows[0].record:

@@ -4,6 +4,7 @@ const VERDICTS = {
   different: ["The stored row is wrong", "bad"],
   missing: ["The row is missing from the table", "bad"],
   extra: ["The table should not have this row", "bad"],
+  failed: ["A step fails on this row", "bad"],
   unchecked: ["Not checked", "warn"],
 };
 
