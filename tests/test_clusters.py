@@ -104,7 +104,8 @@ def test_a_full_dump_on_yarn(hbase, history):
     assert system.ls(uploads) == []
 
 
-@pytest.mark.parametrize("engine", [YARN, pytest.param(SPARK, marks=slow)], ids=["yarn", "spark"])
+@slow
+@pytest.mark.parametrize("engine", [YARN, SPARK], ids=["yarn", "spark"])
 def test_code_data_and_packages_reach_a_bare_node_and_a_killed_task_is_retried(
     engine, job, hbase, tmp_path
 ):
