@@ -1,6 +1,8 @@
 """Hadoop Streaming through mrjob: a map-only job for each pass."""
 
+import gzip
 import math
+import os
 import subprocess
 import sys
 import tempfile
@@ -58,9 +60,9 @@ class Hadoop(Container):
         with tempfile.TemporaryDirectory(prefix="tidemill-") as name:
             folder = Path(name)
             (folder / "work.json").write_text(work.encode(), encoding="utf-8")
-            (folder / "tasks").write_text("".join(f"{task}\n" for task in tasks), encoding="utf-8")
+            inputs = self._write_tasks(folder, work, tasks)
             command = [sys.executable, "-m", mapper.__name__, "--no-conf", "--no-bootstrap-mrjob"]
-            command += ["--work", "work.json", "--local-tmp-dir", name, "--no-cat-output", "tasks"]
+            command += ["--work", "work.json", "--local-tmp-dir", name, "--no-cat-output", *inputs]
             command += self._on_yarn(work, len(tasks)) if self.is_remote else ["--runner", "local"]
             # A session of its own keeps Ctrl-C from the tasks, which finish their batch first.
             result = subprocess.run(
@@ -71,6 +73,18 @@ class Hadoop(Container):
 
     def close(self) -> None:
         self._removals.close()
+
+    def _write_tasks(self, folder: Path, work: Work, tasks: Sequence[str]) -> list[str]:
+        lines = [f"{task}\n".encode() for task in tasks]
+        if self.is_remote:
+            (folder / "tasks").write_bytes(b"".join(lines))
+            return ["tasks"]
+        # mrjob's local mode starts Python twice for each core, or once for each compressed file.
+        cores = work.tuning["processes"] or os.cpu_count() or 1
+        shares = {f"tasks{n}.gz": lines[n::cores] for n in range(min(cores, len(lines)))}
+        for name, share in shares.items():
+            (folder / name).write_bytes(gzip.compress(b"".join(share)))
+        return list(shares)
 
     def _on_yarn(self, work: Work, tasks: int) -> list[str]:
         job = work.load_job()
