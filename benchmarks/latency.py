@@ -125,6 +125,7 @@ def latency(bench: Bench) -> Iterator[Result]:
             "idle": partial(traffic.p99, 0, small),
             "loaded": partial(traffic.p99, top / 2, traffic.shop.change),
             "calm": partial(calm, small),
+            "beam": partial(calm, small, "--on", "beam"),
             "hot": partial(calm, skewed),
             "no hot lane": partial(calm, skewed, *without(hot_share=1)),
             "fan-out": partial(calm, small, first=0),
@@ -135,6 +136,7 @@ def latency(bench: Bench) -> Iterator[Result]:
     yield Result(
         f"p99 at {top / 2:,.0f} changes a second / idle", p99["loaded"], p99["idle"], "ms", 10
     )
+    yield Result("p99 on beam / local", p99["beam"], p99["calm"], "ms")
     yield Result("p99 beside a hot key / without", p99["hot"], p99["calm"], "ms", 2)
     yield Result("p99 beside a fan-out / without", p99["fan-out"], p99["calm"], "ms", 2)
     yield Result("p99 beside a hot key / no hot lane", p99["hot"], p99["no hot lane"], "ms")
