@@ -2,7 +2,6 @@
 
 import gzip
 import math
-import os
 import subprocess
 import sys
 import tempfile
@@ -16,7 +15,7 @@ from pydantic import Field
 
 from tidemill import TidemillError
 from tidemill.formats.files import Entry, hdfs, is_url
-from tidemill.job.conf import expand
+from tidemill.job.conf import Tuning, expand
 from tidemill.job.spec import Options
 from tidemill.run import environment
 from tidemill.run.container import Container
@@ -80,7 +79,7 @@ class Hadoop(Container):
             (folder / "tasks").write_bytes(b"".join(lines))
             return ["tasks"]
         # mrjob's local mode starts Python twice for each core, or once for each compressed file.
-        cores = work.tuning["processes"] or os.cpu_count() or 1
+        cores = Tuning(**work.tuning).cores
         shares = {f"tasks{n}.gz": lines[n::cores] for n in range(min(cores, len(lines)))}
         for name, share in shares.items():
             (folder / name).write_bytes(gzip.compress(b"".join(share)))

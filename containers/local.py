@@ -1,10 +1,10 @@
 """This process, and a helper for each further core."""
 
-import os
 from collections.abc import Sequence
 from concurrent.futures import wait
 from typing import Any
 
+from tidemill.job.conf import Tuning
 from tidemill.run.container import Container
 from tidemill.run.crew import Crew
 from tidemill.run.session import Session
@@ -45,4 +45,4 @@ class Local(Container):
 
 
 def _processes(work: Work) -> int:
-    return work.tuning["processes"] or os.cpu_count() or 1
+    return Tuning(**work.tuning).cores

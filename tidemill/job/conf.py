@@ -12,7 +12,7 @@ from tidemill.job.spec import Options
 
 class Tuning(Options):
     processes: int | None = Field(
-        None, gt=0, description="Processes of the `local` container. By default, one for each core."
+        None, gt=0, description="Processes of `local`, and of local Hadoop. By default, one a core."
     )
     threads: int = Field(2, gt=0, description="Threads that apply changes in one worker.")
     dispatch: str = Field(
@@ -33,6 +33,11 @@ class Tuning(Options):
     live: bool = Field(True, description="Run whichever version of the job the store holds.")
     task_bytes: int = Field(16 << 20, gt=0, description="Most snapshot bytes that one task loads.")
     task_rows: int = Field(50_000, gt=0, description="Most rows, roughly, that one task builds.")
+
+    @property
+    def cores(self) -> int:
+        """How many of this machine's cores a container keeps busy."""
+        return self.processes or os.cpu_count() or 1
 
 
 class Conf(BaseModel, extra="allow", frozen=True):

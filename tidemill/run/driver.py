@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import os
 import threading
 import time
 import uuid
@@ -67,8 +66,7 @@ class Driver:
 
     def task_size(self, most: int, total: int, least: int) -> int:
         """Cut a small pass finely enough to keep every core busy to its end."""
-        cores = self.tuning.processes or os.cpu_count() or 1
-        return min(most, max(least, total // (TASKS_PER_CORE * cores)))
+        return min(most, max(least, total // (TASKS_PER_CORE * self.tuning.cores)))
 
     def stream(
         self, location: str, format: str = "debezium", until_idle: bool = False

@@ -1,6 +1,5 @@
 """Verify a job whose rows depend on many roots: run it afresh in a scratch store, and compare."""
 
-import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -17,7 +16,6 @@ from tidemill.protocol.rows import Rows
 from tidemill.protocol.state import prefix
 from tidemill.protocol.writer import Writer
 from tidemill.stores import Cells
-from tidemill.stores.base import MAX_TICKET_LAG_MS
 from tidemill.times import END_OF_TIME, now_ms, to_ms
 from tidemill.verify import tasks
 from tidemill.verify.compare import Check, Difference, differences
@@ -39,7 +37,7 @@ class Replaying(Verification):
         if not next(tasks.saved(fresh, FINDINGS), None):
             return
         self._await_batches()
-        time.sleep(MAX_TICKET_LAG_MS / 1000 + 0.1)  # an edit by hand is stamped with the time
+        self._outwait_edits()
         ticket = live.store.ticket(live.table) if self.repair else 0  # ticket first, as ever
         if not self.input:
             self._expect()

@@ -193,7 +193,7 @@ class Verification:
         state, job = self.driver.state, self.driver.state.job
         failed = [each for each in wrong if each.kind == "failed"]
         wrong = [each for each in wrong if each.kind != "failed"]
-        time.sleep(MAX_TICKET_LAG_MS / 1000 + 0.1)  # an edit by hand is stamped with the time
+        self._outwait_edits()
         ticket = state.store.ticket(state.table)  # ticket first, as ever
         current = comparer.again(wrong).values()
         with closing(Writer(job, state.store, self.driver.tuning)) as writer:
@@ -203,6 +203,10 @@ class Verification:
                 roots = filter(None, (Rows(table).root(each.row) for each in ours))
                 writer.build_roots(table.root.name, dict.fromkeys(roots, ""))
         return failed + _persisting(comparer, wrong)
+
+    def _outwait_edits(self) -> None:
+        """An edit by hand is stamped with the time, and the next ticket must be above that."""
+        time.sleep(MAX_TICKET_LAG_MS / 1000 + 0.1)
 
     def _clean_up(self, check: Check) -> None:
         state = self.driver.state
