@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.helpers import CATALOG, ROOT, append, driver, full, served, streaming
+from tests.helpers import CATALOG, ROOT, append, driver, full, served, streaming, write
 from tests.shop import Event
-from tidemill import open_store
+from tidemill import Worker, load_job, open_store
 from tidemill.dump import passes
 from tidemill.run.board import Stopped
 
@@ -122,3 +122,25 @@ def test_under_another_name_it_asks_for_the_token(page, embedded):
             page.get_by_label("Token").fill(token)
             page.get_by_role("button", name="Open").click()
             see(page, text, f"token-{token}")
+
+
+def test_a_row_whose_step_fails_has_no_expected_cells(page, embedded, tmp_path):
+    job = """
+    name: halves
+    sources: {t: {key: id, fields: {id: int, n: int}}}
+    tables: {out: {row_per: t, fields: {id: int, n: int}}}
+    chains:
+      t:
+        part: {use: compute, input: t, set: {n: "6 // n"}}
+        save: {use: put, input: part, table: out}
+    """
+    write(tmp_path, job_yaml=job)
+    with open_store(embedded) as store, Worker(load_job(tmp_path), store, error_budget=1) as worker:
+        for position, n in (1, 2), (2, 0):
+            worker.upsert("t", {"id": 1, "n": n}, position)
+            worker.flush()
+    with served(tmp_path, embedded) as ask:
+        page.goto(f"{ask.url}/#explain?table=out&key=1")
+        see(page, "A step fails on this row", "explain-failed")
+        cells = page.locator("section", has=page.get_by_role("heading", name="Cells"))
+        assert cells.locator("td:last-child").all_inner_texts() == ["\N{EN DASH}"] * 2

@@ -36,9 +36,10 @@ function answer(found) {
   const names = Object.keys({ ...found.stored, ...found.expected }).sort();
   const [verdict, tone] = VERDICTS[found.verdict] ?? [names.length ? "The stored row is right" : "There is no row, which is right", "good"];
   const cell = (text) => (text == null ? html("span", { class: "dim" }, "no cell") : code(text));
+  const isUnknown = ["failed", "unchecked"].includes(found.verdict);
   const cells = names.map((name) => {
-    const differs = tone === "bad" && found.stored[name] !== found.expected[name];
-    const expected = differs ? cell(found.expected[name]) : html("span", { class: "dim" }, tone === "warn" ? "–" : "the same");
+    const differs = !isUnknown && found.stored[name] !== found.expected[name];
+    const expected = differs ? cell(found.expected[name]) : html("span", { class: "dim" }, isUnknown ? "–" : "the same");
     return [name, html("span", { class: differs ? "bad" : "" }, cell(found.stored[name])), expected];
   });
   const rows = found.rows.map((row) => [
