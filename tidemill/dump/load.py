@@ -29,11 +29,14 @@ class Load(Task, frozen=True):
 
     def run(self, writer: Writer, tuning: Tuning) -> Iterator[None]:
         source = writer.state.job.sources[self.part.source]
+
+        def values(page: list[Change]) -> dict[bytes, bytes]:
+            writer.counts.update({"read": len(page), f"read:{source.name}": len(page)})
+            return {change.key: change.value for change in page}
+
         with read_part(source, self.part) as records:
-            for page in pages(self._changes(writer, records), tuning.batch_records):
-                writer.mirror.load(source.name, {c.key: c.value for c in page}, self.stamp)
-                writer.counts.update({"read": len(page), f"read:{source.name}": len(page)})
-                yield
+            read = pages(self._changes(writer, records), tuning.batch_records)
+            yield from writer.mirror.load(source.name, map(values, read), self.stamp)
             writer.counts.update(
                 f"ignored:{source.name}.{name}" for name in sorted(records.ignored)[:MAX_IGNORED]
             )

@@ -7,7 +7,7 @@ key and stamp. All writes are blind, and commute.
 
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import pairwise, product
 from typing import Any
 
@@ -21,9 +21,13 @@ from tidemill.stores import Cells
 
 PREFIX_BYTES = 6
 ROWS_PER_CUT = 1024
+HELD_BYTES = 16 << 20
+COPIES_AT_ONCE = 25_000
 
 Garbage = dict[bytes, list[bytes]]
 _unpack = msgspec.msgpack.Decoder(dict[str, Any]).decode
+_pack = msgspec.msgpack.Encoder().encode
+_unpack_copy = msgspec.msgpack.Decoder(tuple[bytes, bytes, int, bytes]).decode
 
 
 def accepted(cells: Cells, floor: bytes) -> Cells:
@@ -120,15 +124,28 @@ class Mirror:
         self._put(rows)
         return latest
 
-    def load(self, source: str, values: Mapping[bytes, bytes], stamp: bytes) -> None:
-        """Write and index a snapshot's packed records, by key, without reading anything back."""
-        start = self.prefixes[source]
-        rows = {start + key: {stamp: value} for key, value in values.items()}
-        for index in self.indexes[source].values():
-            for key, value in values.items():
-                if parent := index.parent(value):
-                    rows.setdefault(index.prefix + parent, {})[key + stamp] = value
-        self._put(rows)
+    def load(
+        self, source: str, pages: Iterable[Mapping[bytes, bytes]], stamp: bytes
+    ) -> Iterator[None]:
+        """Write and index a snapshot's packed records, by key, without reading anything back.
+
+        Copies wait, to be written by parent: scattered writes cost more as a store grows.
+        """
+        start, copies = self.prefixes[source], list[bytes]()
+        for number, values in enumerate(pages):
+            self._put({start + key: {stamp: value} for key, value in values.items()})
+            for index in self.indexes[source].values():
+                # With the number, the later of two records with one key wins, as in the mirror.
+                copies += (
+                    _pack((index.prefix + parent, key, number, value))
+                    for key, value in values.items()
+                    if (parent := index.parent(value))
+                )
+            if sum(map(len, copies)) > HELD_BYTES:
+                self._put_copies(copies, stamp)
+                copies = []
+            yield
+        self._put_copies(copies, stamp)
 
     def index(
         self, rows: Iterable[tuple[str, bytes, Cells]], floors: Mapping[str, bytes]
@@ -168,6 +185,14 @@ class Mirror:
     def cuts(self, prefix: bytes) -> list[bytes]:
         """Return about one in ROWS_PER_CUT of the keys that follow a prefix."""
         return dict(self._store.members(self._state.sets, [prefix], 1 << 30)).get(prefix, [])
+
+    def _put_copies(self, copies: list[bytes], stamp: bytes) -> None:
+        copies.sort()
+        for at in range(0, len(copies), COPIES_AT_ONCE):
+            rows: dict[bytes, Cells] = defaultdict(dict)
+            for row, key, _, value in map(_unpack_copy, copies[at : at + COPIES_AT_ONCE]):
+                rows[row][key + stamp] = value
+            self._put(rows)
 
     def _put(self, rows: Mapping[bytes, Cells]) -> None:
         self._store.put(self._state.table, rows)

@@ -27,7 +27,6 @@ from tidemill.stores import Cells, Store
 
 T = TypeVar("T")
 ROOTS_AT_ONCE = 200_000
-PAGES_PER_PIECE = 4
 
 Causes = dict[tuple[str, tuple[str, ...] | None], dict[bytes, str]]
 """By source, and the fields that name a parent: the keys that changed, each with a place."""
@@ -76,19 +75,20 @@ class Writer(Builder):
         """
         view = self._view = self._view or self.state.view()
         changes, lowest = list(changes), {name: floor[2:] for name, floor in view.floors.items()}
-        fresh = [c for c in changes if c.version >= lowest[c.source]]
+        counts = Counter(map(attrgetter("source"), changes))
+        changes = [c for c in changes if c.version >= lowest[c.source]]
+        stale = counts.total() - len(changes)
+        truncates = [change for change in changes if change.key == EVERY_KEY]
         with self._flight.under_way():
-            kept = self.admit([change for change in fresh if change.key != EVERY_KEY])
-            doubtful = self._apply(collapse(kept), view)
-            for change in fresh:
-                if change.key == EVERY_KEY:
-                    self._truncate(change, view.generation)
+            changes = collapse(self.admit([c for c in changes if c.key != EVERY_KEY]))
+            doubtful = self._apply(changes, view)
+            for change in truncates:
+                self._truncate(change, view.generation)
         if doubtful:
             await_earlier()
             self._reject_patches(doubtful, view.generation)
-        self.counts.update(changes=len(changes), stale=len(changes) - len(fresh))
-        for source, number in Counter(map(attrgetter("source"), changes)).items():
-            self.counts[f"from:{source}"] += number
+        self.counts.update(changes=counts.total(), stale=stale)
+        self.counts.update({f"from:{source}": number for source, number in counts.items()})
 
     def finish(self) -> None:
         """Do all that changes have left for later."""
@@ -105,7 +105,7 @@ class Writer(Builder):
         if self.is_in_pass:
             self.prune(self.absorb(changes, view).garbage)
         else:
-            self._apply(changes, view)
+            self._apply(list(changes), view)
 
     def write_rows(self, table: Table, rows: Mapping[bytes, Cells], ticket: int) -> None:
         super().write_rows(table, rows, ticket)
@@ -148,18 +148,22 @@ class Writer(Builder):
             self._flight.close()
 
     def _apply(self, changes: list[Change], view: View) -> dict[bytes, Change]:
-        pieces = _pieces(changes, PAGES_PER_PIECE * self._tuning.page_rows)
-        absorbed: list[Absorbed] = self._spread("absorb", [(piece, view) for piece in pieces])
+        """Empties the list once the mirrors have it, so that building can use its memory."""
+        size = self._tuning.page_rows
+        absorbed: list[Absorbed] = self._spread(
+            "absorb", [(piece, view) for piece in _pieces(changes, size)]
+        )
         causes: Causes = defaultdict(dict)
         for each in absorbed:
             for kind, keys in each.causes.items():
                 causes[kind] |= keys
         # A large batch is behind anyway, and builds a root once for all that reach it.
         limit = max(self._tuning.fanout_rows, 2 * len(changes))
+        changes.clear()
         for source, chain in self._job.chains.items():
             affected = self._affected(chain, causes, limit)
             while roots := dict(islice(affected, ROOTS_AT_ONCE)):
-                pages = _pieces(sorted(roots), self._tuning.page_rows)
+                pages = _pieces(sorted(roots), size)
                 self._spread("build_roots", [(source, {k: roots[k] for k in p}) for p in pages])
         # Prune last: until now, a retry needed the old versions to find those parents.
         self._spread("prune", [(each.garbage,) for each in absorbed])

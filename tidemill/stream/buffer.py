@@ -17,8 +17,14 @@ class Parcel:
     lane: int
     changes: Sequence[Change]
     then: Callable[[], object] | None = None
+    taken: int = 0
+    """How many changes a thread has taken with it."""
     is_applied: bool = False
     is_done: bool = False
+
+    def empty(self) -> Sequence[Change]:
+        changes, self.changes = self.changes, ()
+        return changes
 
 
 class Buffer:
@@ -44,7 +50,9 @@ class Buffer:
         return self._closing
 
     def put(self, lanes: Mapping[int, Sequence[Change]], then: Callable[[], object] | None) -> None:
-        size = min(self._tuning.batch_records, self._tuning.buffer_records)
+        tuning = self._tuning
+        # Small parcels fill a batch, so that the end of a large poll is not one of its own.
+        size = min(tuning.batch_records, tuning.buffer_records, tuning.page_rows)
         parcels = [
             Parcel(lane, changes[at : at + size])
             for lane, changes in lanes.items()
@@ -56,7 +64,7 @@ class Buffer:
         with self._changed:
             self._wait_for(lambda: True)
             for parcel in parcels:
-                room = self._tuning.buffer_records - len(parcel.changes)
+                room = tuning.buffer_records - len(parcel.changes)
                 self._wait_for(lambda room=room: self.size <= room)  # type: ignore[misc]
                 self._lanes[parcel.lane].append(parcel)
                 self._unfinished.append(parcel)
@@ -76,8 +84,9 @@ class Buffer:
             self._changed.wait_for(ready)
             parcels, room = [], self._tuning.batch_records
             while waiting and len(waiting[0].changes) <= room and not self.error:
-                parcels.append(waiting.popleft())
-                room -= len(parcels[-1].changes)
+                parcels.append(parcel := waiting.popleft())
+                parcel.taken = len(parcel.changes)
+                room -= parcel.taken
             self.size -= self._tuning.batch_records - room
             self._taken[lane] += self._tuning.batch_records - room
             self._changed.notify_all()
@@ -122,8 +131,8 @@ class Buffer:
 
     def _applied(self, parcels: list[Parcel]) -> None:
         for parcel in parcels:
-            self._taken[parcel.lane] -= len(parcel.changes)
-            parcel.is_applied, parcel.changes = True, ()
+            self._taken[parcel.lane] -= parcel.taken
+            parcel.is_applied, parcel.taken = True, 0
         self._changed.notify_all()
 
     def _wait_for(self, ready: Callable[[], bool]) -> None:

@@ -158,14 +158,15 @@ class Worker:
 
     def _apply(self, lane: int, writer: Writer) -> None:
         while parcels := self._buffer.take(lane):
-            changes, added = [c for parcel in parcels for c in parcel.changes], writer.fanouts.added
-            if changes:
+            size, added = sum(parcel.taken for parcel in parcels), writer.fanouts.added
+            if size:
+                changes = (change for parcel in parcels for change in parcel.empty())
                 writer.apply(changes, partial(self._buffer.await_earlier, parcels))
             self._buffer.finish(parcels)
             if writer.fanouts.added > added:
                 self._calls.put(True)
             if lane == HOT:
-                writer.counts["hot"] += len(changes)
+                writer.counts["hot"] += size
                 time.sleep(HOT_PAUSE_S)
 
     def _do_chores(self, writer: Writer) -> None:
