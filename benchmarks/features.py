@@ -1,15 +1,17 @@
 """What each of the worker's features gains, or costs: the same work with it and without."""
 
+import random
+from bisect import bisect
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
 from benchmarks.catalog import Bench
 from benchmarks.measure import Cost, Result, fresh, medians, profile, timed
-from tests.helpers import CATALOG, catalog_with, full, table, write
+from tests.helpers import CATALOG, catalog_with, full, stream, table, write
 from tests.shop import Shop
 from tidemill import Worker, load_job, open_store
-from tidemill.testing import Sandbox
 
 CALLS = """
 name: calls
@@ -27,6 +29,22 @@ def blocking(row):
 async def awaiting(row):
     await asyncio.sleep(0.005)
     return row
+"""
+WIDE = """
+name: wide
+sources:
+  sale: {key: id, fields: {id: int, shop_id: int}}
+  shop: {key: id, cache: %s, fields: {id: int, name: str, terms: str}}
+tables: {out: {row_per: sale, fields: {id: int, name: str}}}
+chains:
+  sale:
+    seller: {use: lookup, input: sale, source: shop, by: shop_id}
+    named: {use: "steps:named", input: [sale, seller]}
+    save: {use: put, input: named, table: out}
+"""
+NAMED = """
+def named(sale, shop):
+    return {"id": sale["id"], "name": shop["name"]}
 """
 NESTED = """
 subchains:
@@ -56,24 +74,44 @@ def features(bench: Bench) -> Iterator[Result]:
     yield compare("stream: by key / round robin", tuned(dispatch="key"), tuned())
     salted = changed("salted", "row_per: item", "row_per: item\n    salt: 16")
     yield compare("stream: salted / plain", partial(tuned(), job=salted), tuned())
+    shares = (100 * _busiest_region(small, job) for job in (salted, CATALOG))
+    yield Result("new rows in the busiest of 16 regions: salted / plain", *shares, unit="%")
     nested = changed("nested", BRANCH, "{use: parent, input: leaf}") / "job.yaml"
     nested.write_text(nested.read_text().replace("\nchains:", NESTED))
     yield compare("stream: subchain / flat", partial(tuned(), job=nested.parent), tuned())
 
-    jobs = {
-        mode: changed(mode, "{" + DIMENSION, f"{{cache: {mode}, {DIMENSION}")
-        for mode in ("lru", "whole", "none")
-    }
-    costs = medians(bench.runs, {mode: partial(_trickle, small, jobs[mode]) for mode in jobs})
-    for mode in "lru", "whole":
-        work = f"batches of 200 on HBase: cache {mode} / none"
-        yield Result(work, costs[mode][0].seconds, costs["none"][0].seconds)
+    def narrow(mode: str) -> Callable[[], tuple[Cost]]:
+        job = changed(mode, "{" + DIMENSION, f"{{cache: {mode}, {DIMENSION}")
+        return partial(_trickle, small, job)
 
-    calls = (
-        write(folder / name, job_yaml=CALLS % name, steps_py=STEPS)
+    def wide(mode: str) -> Callable[[], tuple[Cost]]:
+        job = write(folder / f"wide-{mode}", job_yaml=WIDE % mode, steps_py=NAMED)
+        return partial(_sell, small.items // 2, job)
+
+    for rows, trial in ("the catalog's rows", narrow), ("rows of 50 KB", wide):
+        costs = medians(bench.runs, {mode: trial(mode) for mode in ("lru", "whole", "none")})
+        for mode in "lru", "whole":
+            work = f"lookups of {rows}: cache {mode} / none"
+            yield Result(work, costs[mode][0].seconds, costs["none"][0].seconds)
+
+    awaiting, blocking = (
+        partial(_call, write(folder / name, job_yaml=CALLS % name, steps_py=STEPS))
         for name in ("awaiting", "blocking")
     )
-    yield compare("500 calls of 5 ms: async / blocking", *(partial(_call, job) for job in calls))
+    yield compare("500 calls of 5 ms: async / blocking", awaiting, blocking)
+    by_key = partial(blocking, dispatch="key")
+    yield compare("500 blocking calls, 4 threads: by key / round robin", by_key, blocking)
+
+
+def _busiest_region(bench: Bench, job: Path) -> float:
+    """Cut the dumped table into equal ranges, and see where the stream's new rows fall."""
+    with fresh("embedded") as location, open_store(location) as store:
+        full(job, location, bench.history.snapshot)
+        old = list(store.scan("catalog", b"", None, bench.items))
+        stream(job, location, bench.changes)
+        new = store.scan("catalog", b"", None, 2 * bench.items).keys() - set(old)
+    cuts = [old[len(old) * region // 16] for region in range(1, 16)]
+    return max(Counter(bisect(cuts, key) for key in new).values()) / len(new)
 
 
 def _trickle(bench: Bench, job: Path) -> tuple[Cost]:
@@ -95,9 +133,38 @@ def _trickle(bench: Bench, job: Path) -> tuple[Cost]:
     return (spent,)
 
 
-def _call(job: Path) -> tuple[Cost]:
-    rows = [{"id": number} for number in range(500)]
-    with Sandbox(job) as box:
-        spent = timed(box.upsert, "t", *rows)
-        assert box.rows("out") == rows
+def _sell(sales: int, job: Path) -> tuple[Cost]:
+    dice = random.Random(1)
+    shops = [dice.randrange(500) for _ in range(sales)]
+
+    def send(worker: Worker) -> None:
+        for key, shop in enumerate(shops, 1):
+            worker.upsert("sale", {"id": key, "shop_id": shop}, 1)
+            if key % 200 == 0:
+                worker.flush()
+
+    with fresh("HBase") as location, open_store(location) as store:
+        with Worker(load_job(job), store) as worker:
+            for key in range(500):
+                terms = dice.randbytes(25_000).hex()
+                worker.upsert("shop", {"id": key, "name": str(key), "terms": terms}, 1)
+        with Worker(load_job(job), store) as worker:
+            spent = timed(send, worker)
+        names = {key: int(row["name"]) for key, row in table(job, location).items()}
+    assert names == dict(enumerate(shops, 1))
+    return (spent,)
+
+
+def _call(job: Path, **tuning: object) -> tuple[Cost]:
+    rows = {number: {"id": number} for number in range(500)}
+
+    def send(worker: Worker) -> None:
+        for row in rows.values():
+            worker.upsert("t", row, 1)
+        worker.flush()
+
+    with fresh("embedded") as location, open_store(location) as store:
+        with Worker(load_job(job), store, threads=4, **tuning) as worker:
+            spent = timed(send, worker)
+        assert table(job, location) == rows
     return (spent,)
