@@ -6,6 +6,7 @@ from tests.helpers import CATALOG, driver, full, rebuild, stream, table, write, 
 from tests.shop import write_lines
 from tidemill import TidemillError, Worker, load_job
 from tidemill.dump import passes
+from tidemill.protocol.mirror import Mirror
 from tidemill.run.board import Stopped
 
 JOB = """
@@ -62,6 +63,21 @@ def test_the_guards_of_a_first_dump(job, embedded, snapshot, tmp_path):
         full(job, embedded, write(tmp_path / "twice", n_csv="id,name\n1,a\n1,b\n"), "1")
     with pytest.raises(TidemillError, match="no file named 'n'"):
         full(job, embedded, write(tmp_path / "other", m_csv=""), "1")
+
+
+def test_a_load_holds_a_bounded_number_of_child_copies(embedded, history, monkeypatch):
+    held, put = [], Mirror._put_copies
+
+    def measured(self, copies, stamp):
+        held.append(sum(map(len, copies)))
+        put(self, copies, stamp)
+
+    monkeypatch.setattr(Mirror, "_put_copies", measured)
+    monkeypatch.setattr("tidemill.protocol.mirror.HELD_BYTES", 5000)
+    monkeypatch.setattr("tidemill.protocol.mirror.COPIES_AT_ONCE", 7)
+    full(CATALOG, embedded, history.snapshot, batch_records=20, processes=1)
+    assert wrong(embedded, history.before) == []
+    assert 5000 < max(held) < 7000 < sum(held) / 2
 
 
 def test_an_older_snapshot_needs_a_new_epoch(job, embedded, snapshot):

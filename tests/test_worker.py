@@ -1,11 +1,15 @@
 import itertools
+import sys
 import threading
 
 import pytest
 
 from tests.helpers import CATALOG, copying, eventually, table
 from tidemill import TidemillError, Worker, load_job
+from tidemill.job.conf import Tuning
+from tidemill.protocol.change import upsert, version
 from tidemill.stores.memory import MemoryStore
+from tidemill.stream.buffer import Buffer
 
 JOB = load_job(CATALOG)
 
@@ -61,6 +65,30 @@ def test_a_full_buffer_holds_the_caller_and_batches_grow_when_behind():
         store.gate.set()
         sender.join()
     assert store.sizes[:2] == [1, 3]
+
+
+def test_the_end_of_a_large_poll_shares_a_batch_with_the_next():
+    buffer = Buffer(Tuning(batch_records=10, page_rows=2))
+    for _ in range(2):
+        buffer.put({0: [None] * 12}, None)
+    sizes = []
+    while buffer.size:
+        parcels = buffer.take(0)
+        sizes.append(sum(len(parcel.changes) for parcel in parcels))
+        buffer.finish(parcels)
+    assert sizes == [10, 10, 4]
+
+
+def test_a_batch_lets_go_of_its_changes_before_it_builds():
+    store = Gated()
+    with Worker(JOB, store) as worker:
+        change = upsert(JOB.sources["item"], item(1), version(JOB.epoch, (0, 1, 0)))
+        ours = sys.getrefcount(change)
+        worker.submit([change])
+        eventually(lambda: store.sizes)
+        while_building = sys.getrefcount(change)
+        store.gate.set()
+    assert while_building == ours
 
 
 def test_a_position_is_committed_only_after_all_earlier_changes():

@@ -27,7 +27,7 @@ COPIES_AT_ONCE = 25_000
 Garbage = dict[bytes, list[bytes]]
 _unpack = msgspec.msgpack.Decoder(dict[str, Any]).decode
 _pack = msgspec.msgpack.Encoder().encode
-_unpack_copy = msgspec.msgpack.Decoder(tuple[bytes, bytes, int, bytes]).decode
+_unpack_copy = msgspec.msgpack.Decoder(tuple[bytes, bytes, bytes]).decode
 
 
 def accepted(cells: Cells, floor: bytes) -> Cells:
@@ -132,12 +132,11 @@ class Mirror:
         Copies wait, to be written by parent: scattered writes cost more as a store grows.
         """
         start, copies = self.prefixes[source], list[bytes]()
-        for number, values in enumerate(pages):
+        for values in pages:
             self._put({start + key: {stamp: value} for key, value in values.items()})
             for index in self.indexes[source].values():
-                # With the number, the later of two records with one key wins, as in the mirror.
                 copies += (
-                    _pack((index.prefix + parent, key, number, value))
+                    _pack((index.prefix + parent, key, value))
                     for key, value in values.items()
                     if (parent := index.parent(value))
                 )
@@ -190,7 +189,7 @@ class Mirror:
         copies.sort()
         for at in range(0, len(copies), COPIES_AT_ONCE):
             rows: dict[bytes, Cells] = defaultdict(dict)
-            for row, key, _, value in map(_unpack_copy, copies[at : at + COPIES_AT_ONCE]):
+            for row, key, value in map(_unpack_copy, copies[at : at + COPIES_AT_ONCE]):
                 rows[row][key + stamp] = value
             self._put(rows)
 
