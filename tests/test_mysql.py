@@ -1,5 +1,6 @@
 import threading
 import time
+from contextlib import closing
 from datetime import UTC, date, datetime
 from decimal import Decimal
 
@@ -19,9 +20,11 @@ from tests.helpers import (
 )
 from tests.shop import Shop
 from tests.upstream import Database
-from tidemill import TidemillError
+from tidemill import TidemillError, load_job, open_store
 from tidemill.mysql import snapshot
 from tidemill.mysql.statements import effect
+from tidemill.protocol.state import State
+from tidemill.stream.feed import Input, feed_class
 
 services = pytest.mark.services
 # The column, the field's type, a literal, and the value that it must give.
@@ -220,6 +223,24 @@ def test_a_lost_connection_loses_nothing(db, job, embedded):
         db("update t set n = 11")
         eventually(lambda: table(job, embedded)[1]["n"] == 11 or process.poll())
         assert process.poll() is None
+
+
+@services
+def test_a_reader_that_stalls_in_a_large_transaction_is_not_dropped(db, job, embedded):
+    db("alter table t add filler mediumtext")
+    db("insert into t select seq, 0, 0, repeat('x', 100000) from seq_2_to_301")
+    db("set global net_write_timeout = 1")
+    try:
+        with open_store(embedded) as store:
+            input = Input(db.url, until_idle=True)
+            with closing(feed_class(input)(input, State(load_job(job), store))) as feed:
+                changes = feed.poll(1).changes
+                time.sleep(3)
+                while batch := feed.poll(1000):
+                    changes += batch.changes
+    finally:
+        db("set global net_write_timeout = default")
+    assert len(changes) == 300
 
 
 def test_a_password_in_the_url_is_refused_unseen(embedded):

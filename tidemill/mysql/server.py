@@ -47,7 +47,10 @@ class Server:
             "user": unquote(url.username or "") or None,
             "password": os.environ.get("MYSQL_PWD", "").encode(),
             "charset": "utf8mb4",
-            "init_command": "SET time_zone = '+00:00', lock_wait_timeout = 10, sql_mode = ''",
+            # A full buffer stops the reading. Were the server to hang up on that, as it does after
+            # a minute, a large transaction would start again for ever.
+            "init_command": "SET time_zone = '+00:00', lock_wait_timeout = 10, sql_mode = '', "
+            "net_write_timeout = 3600",
             "read_timeout": 600,
             **expand(input.settings),
         }
