@@ -12,6 +12,7 @@ from tidemill.events.progress import Progress
 from tidemill.job.expression import Expression
 from tidemill.protocol.state import State
 from tidemill.testing import Sandbox
+from tidemill.watch.pulse import Heart, Pulse
 
 DAY = 86_400_000
 HEAD = """
@@ -294,3 +295,18 @@ def test_what_could_only_fail_later_is_refused_at_once(tmp_path, more, message):
 def test_a_sum_past_64_bits_is_named(tmp_path):
     with pytest.raises(TidemillError, match="of v failed: a sum of ints has passed 64 bits"):
         closed(job(tmp_path), [each | {"n": 2**63} for each in hits(2)], "v")
+
+
+def test_a_reader_in_a_long_batch_holds_the_clock_and_a_stopped_one_does_not(store, tmp_path):
+    state = State(load_job(job(tmp_path)), store)
+    state.join()
+    progress, heart = Progress(state), Heart(state, Pulse(input="slow"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tidemill.events.progress.now_ms", lambda: 0)
+        progress.save("slow", {"": 1000}, ["hit"])
+    progress.save("quick", {"": 9000}, ["hit"])
+    heart.beat({})
+    assert progress.slowest().time == 1000
+    heart.pulse.ended = "stopped"
+    heart.beat({})
+    assert progress.slowest().time == 9000

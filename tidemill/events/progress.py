@@ -6,6 +6,7 @@ import msgspec
 
 from tidemill.protocol.state import State
 from tidemill.times import now_ms
+from tidemill.watch.pulse import pulses
 
 STALE_MS = 30_000
 
@@ -22,6 +23,7 @@ class Mark(msgspec.Struct, frozen=True):
 
 class Progress:
     def __init__(self, state: State) -> None:
+        self._state = state
         self._store, self._table = state.store, state.table
         self._row = b"progress/" + state.reader_id().encode()
 
@@ -47,6 +49,10 @@ class Progress:
         """A stopped input holds the clock back, unless a running one now carries its sources."""
         marks, recent = self.marks(), now_ms() - STALE_MS
         running = {mark.input for mark in marks if mark.seen > recent}
+        if any(mark.input not in running for mark in marks):
+            # A reader in a long batch saves no mark, but its heart still beats.
+            beating = {pulse.input for pulse in pulses(self._state) if pulse.is_alive}
+            running |= {mark.input for mark in marks} & beating
         carried = {name for mark in marks if mark.input in running for name in mark.sources}
         needed = running | {m.input for m in marks if not running or set(m.sources) - carried}
         return min((m for m in marks if m.input in needed), key=lambda m: m.time, default=None)
