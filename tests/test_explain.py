@@ -151,6 +151,22 @@ def test_trace_follows_live_records(choice, store, embedded, tmp_path):
     assert not store.scan("catalog.state", b"trace/", b"trace0", 1)
 
 
+@pytest.mark.parametrize("command", [("trace", "t"), ("explain", "out")])
+def test_a_key_that_reads_as_null_is_refused(command, store, embedded, tmp_path):
+    job = write(
+        tmp_path / "days",
+        job_yaml="""
+name: days
+sources: {t: {key: day, fields: {day: date}}}
+tables: {out: {row_per: t, fields: {day: date}}}
+chains: {t: {save: {use: put, input: t, table: out}}}
+""",
+    )
+    Worker(load_job(job), store).close()
+    refused = run(command[0], job, command[1], "0000-00-00", "--store", embedded, status=1)
+    assert "give a value for each of (day)" in refused.stderr
+
+
 def test_trace_shows_where_an_event_counts(store, embedded):
     job = ROOT / "jobs" / "traffic"
     command = "trace", job, "request", "1", "--count", 1, "--store", embedded

@@ -48,6 +48,11 @@ class Key:
         except (OverflowError, UnicodeError) as error:
             raise InputError(f"key {reprlib.repr(values)} cannot be stored: {error}") from None
 
+    def require(self, values: Sequence[Any]) -> bytes:
+        if (key := self.encode(values)) is None:
+            raise InputError(f"give a value for each of ({', '.join(self.fields)})")
+        return key
+
     def of(self, record: Mapping[str, Any]) -> bytes:
         if (
             self._only is int

@@ -79,7 +79,7 @@ def trace(
     with running(job, conf, store) as state:
         if source and source not in (known := {*state.job.chains, *state.job.events}):
             raise TidemillError(unknown("root of a chain, or source of events,", source, known))
-        packed = state.job.sources[source].key.encode(key) if source and key else None
+        packed = state.job.sources[source].key.require(key) if source and key else None
         request = tracing.Request(
             source, packed, (1 if key else 0.01) if sample is None else sample
         )

@@ -93,9 +93,7 @@ def values_of(key: Key, text: str, is_escaped: bool = False) -> list[str]:
 
 
 def packed(key: Key, text: str, is_escaped: bool = False) -> bytes:
-    if (found := key.encode(values_of(key, text, is_escaped))) is None:
-        raise InputError(f"give a value for each of ({', '.join(key.fields)})")
-    return found
+    return key.require(values_of(key, text, is_escaped))
 
 
 def narrowed(

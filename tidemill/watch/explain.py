@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from tidemill.errors import InputError, StepError
+from tidemill.errors import StepError
 from tidemill.events import rules, windows
 from tidemill.events.progress import Progress
 from tidemill.events.timers import Timers
@@ -53,8 +53,7 @@ class Explanation(msgspec.Struct):
 
 def explain(state: State, name: str, values: Sequence[Any]) -> Explanation:
     table = state.job.table(name)
-    if (key := table.key.encode(values)) is None:
-        raise InputError(f"give a value for each of ({', '.join(table.key.fields)})")
+    key = table.key.require(values)
     with closing(Writer(state.job, store := Recording(state.store), Tuning(cache_mb=0))) as writer:
         working = _Working(writer, store, table, key)
         expected, found = working.expected(), working.found
