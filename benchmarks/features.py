@@ -140,7 +140,7 @@ def _sell(sales: int, job: Path) -> tuple[Cost]:
     def send(worker: Worker) -> None:
         for key, shop in enumerate(shops, 1):
             worker.upsert("sale", {"id": key, "shop_id": shop}, 1)
-            if key % 200 == 0:
+            if key % 200 == 0 or key == sales:
                 worker.flush()
 
     with fresh("HBase") as location, open_store(location) as store:

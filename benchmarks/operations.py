@@ -5,6 +5,7 @@ import json
 import random
 import statistics
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
@@ -26,13 +27,14 @@ UNMETERED = {
     "tidemill.protocol.builder.Metered": lambda store, counts: store,
     "tidemill.protocol.runner.Runner._done": lambda *arguments: None,
     "tidemill.protocol.runner.micros_since": lambda started: 0,
-    "tidemill.protocol.writer.Counter": lambda sources: {},
+    "tidemill.protocol.writer.Counter": lambda sources: Counter(),
     "tidemill.watch.pulse.Heart.beat": lambda *arguments: None,
 }
 
 
 def operations(bench: Bench) -> Iterator[Result]:
-    yield _metering(small := bench.resized(bench.items // 5))
+    small = bench.resized(max(bench.items // 5, BATCH * BATCHES))
+    yield _metering(small)
     with fresh("HBase") as store:
         full(CATALOG, store, small.history.snapshot)
         with served(CATALOG, store) as ask:
