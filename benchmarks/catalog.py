@@ -10,8 +10,8 @@ import happybase
 
 from benchmarks.measure import Cost, Result, cost, fresh, medians, profile, timed
 from benchmarks.plain import Plain
-from tests.helpers import CATALOG, TIDEMILL, wrong
-from tests.shop import Event, History, write_lines
+from tests.support.helpers import CATALOG, TIDEMILL, wrong
+from tests.support.shop import Event, History, write_lines
 
 SLOW_SHARE = 50
 """The plain script gets this much less input."""

@@ -13,7 +13,7 @@ from typing import Any
 
 from benchmarks.catalog import Bench
 from benchmarks.measure import Cost, Result, cost, medians
-from tests.shop import COLUMNS, FIELDS, Event, write_lines
+from tests.support.shop import COLUMNS, FIELDS, Event, write_lines
 
 PEERS = Path(__file__).parent / "peers"
 PATHWAY = "pathway", "opentelemetry-sdk<1.40"  # it imports a name that later ones lack

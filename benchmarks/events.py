@@ -11,8 +11,8 @@ import happybase
 
 from benchmarks.catalog import Bench
 from benchmarks.measure import Cost, Result, cost, fresh, medians, timed
-from tests.helpers import TIDEMILL, table, write
-from tests.shop import write_lines
+from tests.support.helpers import TIDEMILL, table, write
+from tests.support.shop import write_lines
 from tidemill import Worker, load_job, open_store
 
 START, MINUTES, ADDRESSES = 1_700_000_040_000, 20, 1000

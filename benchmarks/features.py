@@ -9,8 +9,8 @@ from pathlib import Path
 
 from benchmarks.catalog import Bench
 from benchmarks.measure import Cost, Result, fresh, medians, profile, timed
-from tests.helpers import CATALOG, catalog_with, full, stream, table, write
-from tests.shop import Shop
+from tests.support.helpers import CATALOG, catalog_with, full, stream, table, write
+from tests.support.shop import Shop
 from tidemill import Worker, load_job, open_store
 
 CALLS = """

@@ -16,8 +16,8 @@ import happybase
 
 from benchmarks.catalog import Bench
 from benchmarks.measure import Cost, Result, fresh, medians, profile
-from tests.helpers import CATALOG, eventually, run, running, wrong
-from tests.shop import Event, Shop
+from tests.support.helpers import CATALOG, eventually, run, running, wrong
+from tests.support.shop import Event, Shop
 
 SECONDS, PROBES_A_SECOND, CALM_RATE = 8, 30, 200
 PROBES_FROM = 10**9

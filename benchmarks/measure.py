@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import happybase
 import psutil
 
-from tests.helpers import ROOT
+from tests.support.helpers import ROOT
 
 
 class Cost(NamedTuple):

@@ -16,10 +16,10 @@ import happybase
 
 from benchmarks.catalog import Bench
 from benchmarks.measure import Cost, Result, fresh, medians, timed
-from tests.helpers import CATALOG, full, served, wrong
-from tests.shop import Shop
+from tests.support.helpers import CATALOG, full, served, wrong
+from tests.support.shop import Shop
 from tidemill import Worker, load_job, open_store
-from tidemill.protocol.change import upsert, version
+from tidemill.model.change import upsert, version
 
 CLIENTS, READS = 4, 1500
 BATCH, BATCHES, TURNS = 200, 10, 60
@@ -28,7 +28,7 @@ UNMETERED = {
     "tidemill.protocol.runner.Runner._done": lambda *arguments: None,
     "tidemill.protocol.runner.micros_since": lambda started: 0,
     "tidemill.protocol.writer.Counter": lambda sources: Counter(),
-    "tidemill.watch.pulse.Heart.beat": lambda *arguments: None,
+    "tidemill.watch.pulse.Reporter.beat": lambda *arguments: None,
 }
 
 

@@ -9,12 +9,12 @@ import psutil
 
 from benchmarks.measure import cost, fresh, profile, timed
 from scripts.servers.hbase import GATEWAY, MASTER
-from tests.helpers import CATALOG, TIDEMILL, run, wrong
-from tests.shop import Shop, write_lines
+from tests.support.helpers import CATALOG, TIDEMILL, run, wrong
+from tests.support.shop import Shop, write_lines
 from tidemill import load_job, open_store
-from tidemill.protocol.state import State
-from tidemill.watch.meter import labelled
-from tidemill.watch.pulse import DUMP, pulses
+from tidemill.core.meter import labelled
+from tidemill.state.heartbeat import DUMP, heartbeats
+from tidemill.state.state import State
 
 ITEMS = CHANGES = 100_000
 TICKETS = 2000
@@ -41,7 +41,7 @@ def main(batch: int = 4000) -> None:
 
         with open_store(location) as store:
             state = State(load_job(CATALOG), store)
-            [counts] = (Counter(pulse.counts) for pulse in pulses(state) if pulse.id != DUMP)
+            [counts] = (Counter(pulse.counts) for pulse in heartbeats(state) if pulse.id != DUMP)
             tickets = timed(lambda: [store.ticket(state.table) for _ in range(TICKETS)])
 
     for part, seconds in ("worker", worker), ("gateway", gateway), ("HBase", hbase):

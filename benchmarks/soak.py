@@ -12,9 +12,9 @@ from pathlib import Path
 import happybase
 
 from scripts.servers.flink import TASK_MANAGER, WORKER_POOL
-from tests.helpers import CATALOG, eventually, run, running, wrong
-from tests.shop import Event, Shop
-from tests.upstream import Topic
+from tests.support.helpers import CATALOG, eventually, run, running, wrong
+from tests.support.shop import Event, Shop
+from tests.support.upstream import Topic
 
 PROBES_FROM = 10**9
 

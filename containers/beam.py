@@ -13,12 +13,13 @@ from apache_beam.io.restriction_trackers import OffsetRange, OffsetRestrictionTr
 from apache_beam.options.pipeline_options import PipelineOptions
 from pydantic import Field
 
-from tidemill.job.conf import expand
-from tidemill.job.spec import Options
-from tidemill.run.container import Container
-from tidemill.run.session import Session
-from tidemill.run.work import Work
-from tidemill.stream.feed import Input, feed_class
+from tidemill.core.feed import Input
+from tidemill.core.source import feed_class
+from tidemill.model.settings import expand
+from tidemill.model.spec import Options
+from tidemill.runtime.container import Container
+from tidemill.runtime.session import Session
+from tidemill.runtime.work import Work
 
 # DirectRunner would try a download first, and one of its fallbacks loses records.
 LOCAL_RUNNER = "apache_beam.runners.portability.fn_api_runner.FnApiRunner"

@@ -14,12 +14,12 @@ from typing import Any
 from pydantic import Field
 
 from tidemill import TidemillError
-from tidemill.formats.files import Entry, hdfs, is_url
-from tidemill.job.conf import Tuning, expand
-from tidemill.job.spec import Options
-from tidemill.run import environment
-from tidemill.run.container import Container
-from tidemill.run.work import Work
+from tidemill.connectors.files.paths import Entry, hdfs, is_url
+from tidemill.model.settings import Tuning, expand
+from tidemill.model.spec import Options
+from tidemill.runtime import environment
+from tidemill.runtime.container import Container
+from tidemill.runtime.work import Work
 
 from . import mapper
 

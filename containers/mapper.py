@@ -8,11 +8,11 @@ from typing import Any
 from mrjob.job import MRJob
 from mrjob.protocol import BytesValueProtocol
 
-from tidemill.run.session import Session
-from tidemill.run.work import Work
+from tidemill.runtime.session import Session
+from tidemill.runtime.work import Work
 
 
-class Pass(MRJob):  # type: ignore[misc]
+class TaskJob(MRJob):  # type: ignore[misc]
     INPUT_PROTOCOL = BytesValueProtocol
     OUTPUT_PROTOCOL = BytesValueProtocol
     HADOOP_INPUT_FORMAT = "org.apache.hadoop.mapred.lib.NLineInputFormat"
@@ -43,4 +43,4 @@ class Pass(MRJob):  # type: ignore[misc]
 
 
 if __name__ == "__main__":
-    Pass.run()
+    TaskJob.run()

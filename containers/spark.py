@@ -13,13 +13,13 @@ from pydantic import Field
 from pyspark import SparkConf, SparkContext
 
 from tidemill import TidemillError
-from tidemill.formats.files import Entry, is_url
-from tidemill.job.conf import expand
-from tidemill.job.spec import Options
-from tidemill.run import environment
-from tidemill.run.container import Container
-from tidemill.run.session import Session
-from tidemill.run.work import Work
+from tidemill.connectors.files.paths import Entry, is_url
+from tidemill.model.settings import expand
+from tidemill.model.spec import Options
+from tidemill.runtime import environment
+from tidemill.runtime.container import Container
+from tidemill.runtime.session import Session
+from tidemill.runtime.work import Work
 
 LOCAL = {"spark.ui.enabled": False, "spark.driver.host": "127.0.0.1"}
 QUIET = {"spark.ui.showConsoleProgress": False, "spark.log.level": "OFF"}

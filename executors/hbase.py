@@ -3,13 +3,13 @@ from typing import Any
 from pydantic import Field
 
 from tidemill import Executor, Record, batch
-from tidemill.job.conf import expand
-from tidemill.job.expression import Expression, ExpressionText
-from tidemill.job.spec import Name, Options, TypeName
-from tidemill.job.wiring import Shape, Wiring
-from tidemill.schema import convert
+from tidemill.model.expression import Expression, ExpressionText
+from tidemill.model.records import convert
+from tidemill.model.settings import expand
+from tidemill.model.spec import Name, Options, TypeName
+from tidemill.model.types import parse_type
+from tidemill.model.wiring import Shape, Wiring
 from tidemill.stores.foreign import ForeignTable
-from tidemill.types import parse_type
 
 
 class HBaseGet(Executor):

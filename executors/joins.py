@@ -7,19 +7,18 @@ from typing import Any
 from pydantic import Field
 
 from tidemill import Executor
-from tidemill.job.expression import Expression, ExpressionText
-from tidemill.job.model import Read
-from tidemill.job.schemas import ENTRIES, Source
-from tidemill.job.spec import Names, Options
-from tidemill.job.wiring import Shape, Wiring
-from tidemill.times import to_ms
-from tidemill.types import TYPES
+from tidemill.model.expression import Expression, ExpressionText
+from tidemill.model.schemas import ENTRIES, SourceSchema
+from tidemill.model.spec import Names, Options
+from tidemill.model.times import to_ms
+from tidemill.model.types import TYPES
+from tidemill.model.wiring import Read, Shape, Wiring
 
 FOLLOW = "Build the row again when what was read changes. By default, unless the root is an event."
 
 
 def _match(
-    step: Wiring, option: str, ours: Sequence[str], source: Source, theirs: Sequence[str]
+    step: Wiring, option: str, ours: Sequence[str], source: SourceSchema, theirs: Sequence[str]
 ) -> bool:
     """Check that our fields can equal theirs, and say whether they are just the root's key."""
     [shape] = step.inputs
@@ -39,7 +38,7 @@ def _match(
     return alike and shape.is_root and tuple(ours) == shape.key
 
 
-def _by_key(step: Wiring, source: Source, own: bool) -> Read:
+def _by_key(step: Wiring, source: SourceSchema, own: bool) -> Read:
     root, follow = step.sources.get(step.root), step.params["follow"]
     if follow is None:
         follow = not (root and root.is_event)
@@ -99,7 +98,7 @@ class Lookup(Executor):
         return tuple(key)
 
 
-def _undated(step: Wiring, source: Source) -> list[str]:
+def _undated(step: Wiring, source: SourceSchema) -> list[str]:
     """Return the fields of a dated source's key, but for the date."""
     known, day = step.inputs[0].fields, step.params["day"]
     step.require("day", [day], known)

@@ -5,10 +5,10 @@ import msgspec
 from pydantic import Field, model_validator
 
 from tidemill import Executor, Record
-from tidemill.job.spec import Fields, Options, Pattern
-from tidemill.job.wiring import Shape, Wiring
-from tidemill.schema import Schema
-from tidemill.types import parse_type
+from tidemill.model.records import Schema
+from tidemill.model.spec import Fields, Options, Pattern
+from tidemill.model.types import parse_type
+from tidemill.model.wiring import Shape, Wiring
 
 
 class Parse(Executor):

@@ -3,9 +3,9 @@ from typing import Any
 from pydantic import Field
 
 from tidemill import Executor
-from tidemill.errors import unknown
-from tidemill.job.spec import Options
-from tidemill.job.wiring import Shape, Wiring
+from tidemill.model.errors import unknown
+from tidemill.model.spec import Options
+from tidemill.model.wiring import Shape, Wiring
 
 
 class Put(Executor):

@@ -7,10 +7,10 @@ from typing import Any
 from pydantic import Field
 
 from tidemill import DROP, Executor, Record
-from tidemill.errors import unknown
-from tidemill.job.expression import Expression, ExpressionText
-from tidemill.job.spec import Names, Options
-from tidemill.job.wiring import Shape, Wiring
+from tidemill.model.errors import unknown
+from tidemill.model.expression import Expression, ExpressionText
+from tidemill.model.spec import Names, Options
+from tidemill.model.wiring import Shape, Wiring
 
 
 def _visible(step: Wiring) -> list[str] | None:

@@ -1,17 +1,23 @@
 """Write docs/reference from the declarations: python -m scripts.reference"""
 
+import ast
 import inspect
+import re
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from pathlib import Path
 
+import msgspec
 import typer
 from pydantic import BaseModel
 
 from tidemill import plugins
 from tidemill.cli.commands import app
-from tidemill.job import conf, spec
-from tidemill.watch import metrics
-from tidemill.watch.status import Status
+from tidemill.model import settings, spec
+from tidemill.operations import metrics
+from tidemill.operations.status import Status
+from tidemill.state import layout
+from tidemill.state.keys import Cell, Keyspace, Parts
 
 FOLDER = Path(__file__).parent.parent / "docs" / "reference"
 NOTICE = "`python -m scripts.reference` writes this page from the code."
@@ -58,7 +64,7 @@ def options(model: type[BaseModel]) -> str:
     rows = (
         (f"`{field.alias or name}`", spelled(field.default, field.is_required()), field.description)
         for name, field in model.model_fields.items()
-        if not (is_shared and name in spec.Stored.model_fields)
+        if not field.exclude and not (is_shared and name in spec.Stored.model_fields)
     )
     return table("key default meaning", rows)
 
@@ -70,9 +76,11 @@ def job_file() -> Iterator[str]:
 
 
 def profile() -> Iterator[str]:
-    yield from (options(conf.Conf), "## `worker`", options(conf.Tuning))
+    yield from (options(settings.Conf), "## `worker`", options(settings.Tuning))
     for name in "beam", "hadoop", "spark":
         yield from (f"## `{name}`", options(plugins.load("container", name).Params))
+    for name in "kafka", "mysql":
+        yield from (f"## `{name}`", inspect.getdoc(plugins.load("source", name).Params))
 
 
 def executors() -> Iterator[str]:
@@ -119,9 +127,52 @@ def metric_names() -> Iterator[str]:
     yield table("name meaning", ((f"`tidemill_{n}`", h) for n, h, _ in metrics.gauges(Status(""))))
 
 
+def stored_format() -> Iterator[str]:
+    """A table for each comment that heads declarations, and a row for each with a docstring."""
+    yield (
+        f"This is format {layout.FORMAT}, which `tidemill/state/layout.py` declares. The number "
+        "after a part is its width in bytes; a part of 5 is a hash of names. The structures are in "
+        "`tidemill/state/values.py`. [Stores](../stores.md#reading-the-table) has output tables."
+    )
+    for block in inspect.getsource(layout).split("\n# ")[1:]:
+        title, _, code = block.partition("\n")
+        rows = [
+            (f"`{name}`", shape(getattr(layout, name)), " ".join(doc.value.value.split()))
+            for first, doc in pairwise(ast.parse(code).body)
+            if isinstance(doc, ast.Expr)
+            for name in re.findall(r"\w+", ast.unparse(first.targets[0]))
+        ]
+        if rows:
+            yield from (f"## {title.rstrip('.')}", table("name shape meaning", rows))
+
+
+def shape(declared: object) -> str:
+    if isinstance(declared, Cell):
+        return f"`{declared.name.decode()}`{content(declared)}"
+    if not isinstance(declared, Parts):
+        return f"`{declared.decode()}`" if isinstance(declared, bytes) else ""
+    is_key = isinstance(declared, Keyspace)
+    widths = declared.own_widths if is_key else declared.widths
+    parts = [name.replace("_", " ") + f" ({width})" * bool(width) for name, width in widths.items()]
+    if not is_key:
+        return ", ".join(parts)
+    start, cell = declared.start.decode(), declared.cell
+    key = f"`{start}` " * bool(start) + (" / " if start.endswith("/") else ", ").join(parts)
+    return key.strip() + f"; cell `{cell.name.decode()}`" * bool(cell.name) + content(cell)
+
+
+def content(cell: Cell) -> str:
+    if cell.kind in (bytes, str):
+        return ""
+    names = re.findall(r"values\.(\w+)", str(cell.kind))
+    many = "a list of " * str(cell.kind).startswith("list")
+    codec = "JSON" if cell.codec is msgspec.json else "MessagePack"
+    return f": {many}{' or '.join(names)}, as {codec}"
+
+
 def pages() -> dict[Path, str]:
     made = {"Job file": job_file, "Profile": profile, "Executors": executors}
-    made |= {"Commands": commands, "Metrics": metric_names}
+    made |= {"Commands": commands, "Metrics": metric_names, "Format": stored_format}
     return {
         FOLDER / f"{title.lower().replace(' ', '-')}.md": "\n\n".join(
             [f"# {title}", NOTICE, *parts()]

@@ -2,7 +2,7 @@ import uuid
 
 import pytest
 
-from tests.shop import History
+from tests.support.shop import History
 from tidemill import open_store
 
 

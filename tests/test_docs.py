@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from scripts import reference
-from tests.helpers import ROOT, run, write
+from tests.support.helpers import ROOT, run, write
 
 PAGES = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
 

@@ -1,21 +1,45 @@
 """Run one job as a full dump and as a stream, and get the same table."""
 
-from tidemill.errors import TidemillError
-from tidemill.executor import DROP, Executor, batch
-from tidemill.job import load_job
-from tidemill.schema import Record
-from tidemill.stores import open_store
-from tidemill.stream.worker import Worker
-from tidemill.watch.meter import count
+import sys
+
+from tidemill.core.feed import Batch as Batch
+from tidemill.core.feed import Feed
+from tidemill.core.feed import Input as Input
+from tidemill.core.meter import count
+from tidemill.core.sink import Sink, Update
+from tidemill.core.source import Source
+from tidemill.formats.message import Message
+from tidemill.jobfile.load import load_job
+from tidemill.model.errors import TidemillError
+from tidemill.model.executor import DROP, Executor, batch
+from tidemill.model.records import Record
+from tidemill.runtime.container import Container
+from tidemill.runtime.session import Session
+from tidemill.runtime.stream.worker import Worker
+from tidemill.runtime.work import Work
+from tidemill.stores import Store, open_store
 
 __all__ = [
     "DROP",
+    "Container",
     "Executor",
+    "Feed",
+    "Message",
     "Record",
+    "Session",
+    "Sink",
+    "Source",
+    "Store",
     "TidemillError",
+    "Update",
+    "Work",
     "Worker",
     "batch",
     "count",
     "load_job",
     "open_store",
 ]
+
+# Plugins for release 1 had to take their base classes from these modules.
+for _old in "stream.feed", "formats.event", "run.container", "run.session", "run.work":
+    sys.modules[f"tidemill.{_old}"] = sys.modules[__name__]

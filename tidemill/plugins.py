@@ -1,10 +1,10 @@
-"""Executors, stores, feeds and containers, ours included, are found through entry points."""
+"""Executors, stores, containers, sources and sinks, ours too, are found by entry point."""
 
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
-from tidemill.errors import TidemillError, unknown
+from tidemill.model.errors import TidemillError, unknown
 
 
 @cache

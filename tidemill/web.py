@@ -4,7 +4,7 @@ import urllib.request
 from collections.abc import Mapping
 from urllib.error import HTTPError
 
-from tidemill.errors import InputError
+from tidemill.model.errors import InputError
 
 MAX_BODY_BYTES = 256 << 20
 

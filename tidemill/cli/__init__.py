@@ -5,8 +5,7 @@ import sys
 
 from tidemill.cli.commands import app
 from tidemill.cli.terminal import show_logs
-from tidemill.errors import TidemillError
-from tidemill.run.board import Stopped
+from tidemill.model.errors import Stopped, TidemillError
 
 
 def main() -> None:

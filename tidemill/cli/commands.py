@@ -1,6 +1,7 @@
 import shlex
 import sys
 from collections import Counter
+from importlib import metadata
 from pathlib import Path
 from typing import Annotated
 from urllib.parse import urlsplit
@@ -8,7 +9,7 @@ from urllib.parse import urlsplit
 import typer
 
 from tidemill import plugins
-from tidemill.cli import operate, proof
+from tidemill.cli import operate, repair
 from tidemill.cli.demo import run_demo
 from tidemill.cli.shared import (
     AsOf,
@@ -23,26 +24,40 @@ from tidemill.cli.shared import (
     written,
 )
 from tidemill.cli.terminal import counted
-from tidemill.draft.write import new_job
-from tidemill.dump import passes
-from tidemill.errors import TidemillError
-from tidemill.events.thresholds import load as load_thresholds
-from tidemill.job import load_job
-from tidemill.job.caveats import caveats
-from tidemill.job.graph import mermaid
-from tidemill.protocol.ddl import create_tables
-from tidemill.protocol.rows import Rows
-from tidemill.protocol.state import State
-from tidemill.run.driver import Driver
-from tidemill.run.site import Site
+from tidemill.jobfile.load import load_job
+from tidemill.model.caveats import caveats
+from tidemill.model.errors import TidemillError
+from tidemill.model.graph import mermaid
+from tidemill.operations.ddl import create_tables
+from tidemill.operations.draft.write import new_job
+from tidemill.operations.thresholds import load as load_thresholds
+from tidemill.runtime import passes
+from tidemill.runtime.driver import Driver
+from tidemill.runtime.profile import Profile
+from tidemill.state.rows import RowCodec
+from tidemill.state.state import State
 
 app = typer.Typer(
-    help="Run one job as a full dump and as a stream, and get the same table.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"tidemill {metadata.version('tidemill')}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    """Run one job as a full dump and as a stream, and get the same table."""
 
 
 @app.command()
@@ -111,12 +126,12 @@ def rebuild(
     conf: Conf = None,
     store: Store = None,
 ) -> None:
-    """Build every row again from the mirrors, after a change of logic."""
+    """Build every row again from the stored copies of the sources, after a change of logic."""
     drive("rebuild", job, on, conf, store, passes.rebuild, error_budget)
 
 
-app.command()(proof.verify)
-app.command()(proof.dead_letters)
+app.command()(repair.verify)
+app.command()(repair.dead_letters)
 app.command()(operate.status)
 app.command()(operate.explain)
 app.command()(operate.trace)
@@ -136,7 +151,7 @@ def thresholds(
 ) -> None:
     """Load a rule's floating thresholds. Each holds from its time on."""
     loaded = load_job(job)
-    with Site(loaded, conf).store(store) as opened:
+    with Profile(loaded, conf).store(store) as opened:
         count = load_thresholds(State(loaded, opened), rule, file)
     print(counted(count, "threshold(s) loaded"), file=sys.stderr)
 
@@ -145,7 +160,7 @@ def thresholds(
 def export(job: JobPath, table: TableName, conf: Conf = None, store: Store = None) -> None:
     """Print a table as JSON Lines."""
     with written(job, conf, store) as state:
-        rows = Rows(state.job.table(table))
+        rows = RowCodec(state.job.table(table))
         sys.stdout.buffer.writelines(map(rows.line, rows.export(state.store)))
         sys.stdout.flush()
 
@@ -160,7 +175,7 @@ def get(
 ) -> None:
     """Print one row as JSON. Exits 1 if there is none."""
     with written(job, conf, store) as state:
-        rows = Rows(state.job.table(table))
+        rows = RowCodec(state.job.table(table))
         if (record := rows.get(state.store, key)) is None:
             raise TidemillError(f"{table} has no row {' '.join(key)}")
         sys.stdout.buffer.write(rows.line(record))
@@ -170,9 +185,9 @@ def get(
 def check(job: JobPath, conf: Conf = None, store: Store = None) -> None:
     """Report every mistake in a job and a profile. It does not open the store."""
     loaded = load_job(job)
-    site = Site(loaded, conf)
-    for name in plugins.installed("container").keys() & (site.conf.model_extra or {}):
-        site.container(name).close()
+    profile = Profile(loaded, conf)
+    for name in plugins.installed("container").keys() & (profile.conf.model_extra or {}):
+        profile.container(name).close()
     steps = sum(len(chain.steps) for chain in loaded.chains.values())
     steps += sum(name in loaded.tables for name in loaded.nodes)
     print(f"{loaded.name} is fine: {steps} steps write {', '.join(loaded.tables)}")
@@ -197,7 +212,7 @@ def ddl(
 ) -> None:
     """Print commands for `hbase shell` that create the job's tables, pre-split."""
     loaded = load_job(job)
-    location = Site(loaded, conf).location(store)
+    location = Profile(loaded, conf).location(store)
     if location.startswith("hbase://"):
         prefix = prefix or urlsplit(location).path.strip("/")
     print("\n".join(create_tables(loaded, prefix)))

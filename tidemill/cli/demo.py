@@ -6,24 +6,24 @@ from importlib.resources import files
 from pathlib import Path
 
 from tidemill.cli.terminal import describe
-from tidemill.dump.passes import full
-from tidemill.errors import TidemillError
-from tidemill.job import load_job
-from tidemill.protocol.rows import Rows
-from tidemill.protocol.state import State
-from tidemill.run.driver import Driver
-from tidemill.run.site import Site
+from tidemill.jobfile.load import load_job
+from tidemill.model.errors import TidemillError
+from tidemill.runtime.driver import Driver
+from tidemill.runtime.passes import full
+from tidemill.runtime.profile import Profile
+from tidemill.state.rows import RowCodec
+from tidemill.state.state import State
 
 
 def run_demo() -> None:
     folder = Path(str(files("tidemill.example")))
     job, sample = load_job(folder), folder / "sample"
-    site, rows = Site(job), Rows(job.table("catalog"))
+    profile, rows = Profile(job), RowCodec(job.table("catalog"))
     with (
         tempfile.TemporaryDirectory(prefix="tidemill-") as scratch,
-        closing(site.container("local")) as container,
-        site.store(f"{scratch}/streamed") as streamed,
-        site.store(f"{scratch}/fresh") as fresh,
+        closing(profile.container("local")) as container,
+        profile.store(f"{scratch}/streamed") as streamed,
+        profile.store(f"{scratch}/fresh") as fresh,
     ):
         driver = Driver(State(job, streamed), container)
         print("1. A full dump of a shop's items, skus, sellers and categories")

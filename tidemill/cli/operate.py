@@ -11,18 +11,19 @@ import typer
 
 from tidemill.cli import reports, terminal
 from tidemill.cli.shared import Conf, JobPath, Json, Key, Store, TableName, running, written
-from tidemill.errors import TidemillError, unknown
-from tidemill.job import load_job
-from tidemill.job.load import job_file
-from tidemill.protocol.state import State
-from tidemill.run import publish as publishing
-from tidemill.run import versions
-from tidemill.run.site import Site
-from tidemill.run.work import unpack
-from tidemill.watch import explain as explaining
-from tidemill.watch import pulse
-from tidemill.watch import status as statuses
-from tidemill.watch import trace as tracing
+from tidemill.jobfile.load import job_file, load_job
+from tidemill.model.errors import TidemillError, unknown
+from tidemill.operations import explain as explaining
+from tidemill.operations import publish as publishing
+from tidemill.operations import status as statuses
+from tidemill.operations import trace as tracing
+from tidemill.runtime import revisions
+from tidemill.runtime.profile import Profile
+from tidemill.runtime.work import unpack
+from tidemill.state import heartbeat
+from tidemill.state.layout import STALE
+from tidemill.state.state import State
+from tidemill.state.values import TraceRequest
 
 MaxLag = Annotated[float, typer.Option(min=0, help="Seconds of lag above which it is unhealthy.")]
 
@@ -40,7 +41,7 @@ def status(
     """Show the workers, the lag and any dump. Exits 1 if the job is unhealthy."""
     with running(job, conf, store) as state:
         if forget:
-            pulse.forget(state, pulse.pulses(state))
+            heartbeat.forget(state, heartbeat.heartbeats(state))
         found, _ = statuses.read(state, max_lag)
     print(msgspec.json.encode(found).decode() if json else reports.status(found))
     if found.problems:
@@ -80,13 +81,11 @@ def trace(
         if source and source not in (known := {*state.job.chains, *state.job.events}):
             raise TidemillError(unknown("root of a chain, or source of events,", source, known))
         packed = state.job.sources[source].key.require(key) if source and key else None
-        request = tracing.Request(
-            source, packed, (1 if key else 0.01) if sample is None else sample
-        )
+        request = TraceRequest(source, packed, (1 if key else 0.01) if sample is None else sample)
         print("waiting for records; Ctrl-C ends", file=sys.stderr)
-        with closing(tracing.follow(state, request, stop)) as stories:
-            for story in islice(stories, count):
-                text = msgspec.json.encode(story).decode() if json else reports.story(story, True)
+        with closing(tracing.follow(state, request, stop)) as traces:
+            for each in islice(traces, count):
+                text = msgspec.json.encode(each).decode() if json else reports.trace(each, True)
                 print(text, flush=True)
 
 
@@ -101,23 +100,24 @@ def publish(
     """Have running workers take a changed job. One that would fail is refused."""
     with (running if restore else written)(job, conf, store) as state:
         location = store or (None if conf else state.store.location)
+        tuning = Profile(job_file(job), conf).conf.worker
         if restore:
-            if len(known := versions.history(state)) < 2:
+            if len(known := revisions.history(state)) < 2:
                 raise TidemillError("the store holds no earlier version of this job")
             folder = job_file(job).resolve().parent / ".tidemill" / "versions" / known[1].id
-            job = str(unpack(versions.files(state, known[1].id), folder))
+            job = str(unpack(revisions.files(state, known[1].id), folder))
             state = State(load_job(job), state.store)
             print(f"the files of version {known[1].id} are in {folder}")
         try:
-            id, workers = publishing.publish(state)
+            id, workers = publishing.publish(state, tuning)
         except TidemillError as error:
             raise TidemillError(f"{error}\nrefused: the job runs on as it was") from error
         print(f"version {id} is published: {terminal.counted(len(workers), 'worker(s)')} took it")
-        if state.noted("stale"):
-            site = ["--conf", conf] if conf else []
-            site += ["--store", location] if location and (store or restore) else []
+        if state.noted(STALE):
+            profile = ["--conf", conf] if conf else []
+            profile += ["--store", location] if location and (store or restore) else []
             print("earlier logic wrote the rows that are there; to bring them up to date, run:")
-            print(" ", shlex.join(["tidemill", "rebuild", job, *site]))
+            print(" ", shlex.join(["tidemill", "rebuild", job, *profile]))
 
 
 def serve(
@@ -135,10 +135,10 @@ def serve(
 ) -> None:
     """Serve the tables, the metrics and the console over HTTP."""
     try:
-        from tidemill.serve.app import run
+        from tidemill.operations.serve.app import run
     except ModuleNotFoundError as error:
         remedy = "run pip install '.[serve]' in Tidemill's folder"
         raise TidemillError(f"serve needs {error.name}: {remedy}") from error
     loaded = load_job(job)
-    site = Site(loaded, conf)
-    run(loaded, site.location(store), host, port, push, max_lag, site.conf.worker.live)
+    profile = Profile(loaded, conf)
+    run(loaded, profile.location(store), host, port, push, max_lag, profile.conf.worker)

@@ -1,4 +1,4 @@
-"""A status, an explanation and a story, as text for a terminal."""
+"""A status, an explanation and a trace, as text for a terminal."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,10 +6,10 @@ from typing import Any
 import msgspec
 
 from tidemill.cli.terminal import counted
-from tidemill.times import time_text
-from tidemill.watch.explain import Explanation
-from tidemill.watch.status import Status
-from tidemill.watch.story import Story, Values
+from tidemill.model.times import time_text
+from tidemill.operations.explain import Explanation
+from tidemill.operations.status import Status
+from tidemill.state.values import Trace, Values
 
 VERDICTS = {
     "different": "the stored row is WRONG",
@@ -33,8 +33,8 @@ def explanation(found: Explanation) -> str:
     return "\n".join(map(printable, _explanation(found)))
 
 
-def story(told: Story, is_timed: bool) -> str:
-    return "\n".join(map(printable, _story(told, is_timed)))
+def trace(traced: Trace, is_timed: bool) -> str:
+    return "\n".join(map(printable, _trace(traced, is_timed)))
 
 
 def _status(found: Status) -> Iterator[str]:
@@ -98,24 +98,24 @@ def _explanation(found: Explanation) -> Iterator[str]:
         yield f"  {row.source} {row.key}  ({row.version})"
         if row.record:
             yield f"    {_json(row.record)}"
-    for told in found.stories:
-        if told.steps or told.error:
-            yield from ("", *_story(told, is_timed=False))
+    for traced in found.stories:
+        if traced.steps or traced.error:
+            yield from ("", *_trace(traced, is_timed=False))
 
 
-def _story(told: Story, is_timed: bool) -> Iterator[str]:
-    yield f"steps for {told.source} {told.key}"
+def _trace(traced: Trace, is_timed: bool) -> Iterator[str]:
+    yield f"steps for {traced.source} {traced.key}"
     shown: set[str] = set()
-    for step in told.steps:
+    for step in traced.steps:
         if all(step.inputs.values()):
             yield from _values({n: v for n, v in step.inputs.items() if n not in shown}, "  ")
             time = f"  {step.micros:,.1f} µs" if is_timed and step.micros is not None else ""
             yield f"  {step.step}: {step.use}({', '.join(step.inputs)}){time}"
             yield from _values(step.outputs, "    ")
             shown |= {*step.inputs, *step.outputs}
-    if told.error:
-        yield f"  {told.error}"
-    elif not told.steps:
+    if traced.error:
+        yield f"  {traced.error}"
+    elif not traced.steps:
         yield "  the source has no such row now, so its rows are removed"
 
 

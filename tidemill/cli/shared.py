@@ -10,14 +10,13 @@ from typing import Annotated
 import typer
 
 from tidemill.cli import terminal
-from tidemill.errors import JobError, TidemillError
-from tidemill.job import load_job
-from tidemill.job.load import just_its_name
-from tidemill.job.model import Job
-from tidemill.protocol.state import State
-from tidemill.run import versions
-from tidemill.run.driver import Driver
-from tidemill.run.site import Site
+from tidemill.jobfile.load import just_its_name, load_job
+from tidemill.model.errors import JobError, TidemillError
+from tidemill.model.job import Job
+from tidemill.runtime import revisions
+from tidemill.runtime.driver import Driver
+from tidemill.runtime.profile import Profile
+from tidemill.state.state import State
 
 JobPath = Annotated[str, typer.Argument(metavar="JOB", help="The job's folder or file.")]
 TableName = Annotated[str, typer.Argument(metavar="TABLE")]
@@ -46,15 +45,15 @@ def drive(
 ) -> Counter[str]:
     started, stop = time.monotonic(), terminal.stop_on_signal()
     job = load_job(path)
-    site = Site(job, conf)
+    profile = Profile(job, conf)
     if error_budget is not None:
-        site.tune(error_budget=error_budget)
+        profile.tune(error_budget=error_budget)
     with (
-        closing(site.container(on)) as container,
-        site.store(location) as store,
+        closing(profile.container(on)) as container,
+        profile.store(location) as store,
         terminal.progress() as show,
     ):
-        counts = action(Driver(State(job, store), container, site.conf, stop, show))
+        counts = action(Driver(State(job, store), container, profile.conf, stop, show))
     seconds = time.monotonic() - started
     print(
         f"{command} of {job.name}: {terminal.describe(counts)} in {seconds:.1f} s", file=sys.stderr
@@ -76,8 +75,8 @@ def running(path: str, conf: str | None, location: str | None) -> Iterator[State
             raise
         job, mistakes = named, error
     with _opened(job, conf, location) as state:
-        if Site(job, conf).conf.worker.live:
-            state, id = versions.running(state, versions.id_of(job))
+        if Profile(job, conf).conf.worker.live:
+            state, id = revisions.running(state, revisions.id_of(job))
         if state.job is not job:
             print(f"using the store's version {id}, which differs from {path}", file=sys.stderr)
         elif mistakes:
@@ -87,7 +86,7 @@ def running(path: str, conf: str | None, location: str | None) -> Iterator[State
 
 @contextmanager
 def _opened(job: Job, conf: str | None, location: str | None) -> Iterator[State]:
-    with Site(job, conf).store(location) as store:
+    with Profile(job, conf).store(location) as store:
         state = State(job, store)
         if not state.stored():
             remedy = "check --store and --conf, or run `tidemill full` first"

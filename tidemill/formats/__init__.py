@@ -1,1 +1,1 @@
-"""Snapshot files and change messages."""
+"""Turns one message or line into changes, whichever connector brought it."""

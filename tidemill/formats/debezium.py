@@ -8,10 +8,11 @@ from decimal import Decimal
 from functools import partial
 from typing import Any
 
-from tidemill.errors import InputError
-from tidemill.formats.event import Event, Op, row_or_none
-from tidemill.job.schemas import Source
-from tidemill.types import EPOCH, MAX_DIGITS, time_text
+from tidemill.formats.json import encode_json
+from tidemill.formats.message import Op, RowChange, row_or_none
+from tidemill.model.errors import InputError
+from tidemill.model.schemas import SourceSchema
+from tidemill.model.types import EPOCH, MAX_DIGITS, time_text
 
 OPS: dict[Any, Op] = {"c": "insert", "u": "update", "d": "delete", "r": "read", "t": "truncate"}
 BASE64 = re.compile(r"(?:[A-Za-z0-9+/]{4})*[A-Za-z0-9+/]{2}(?:[A-Za-z0-9+/]{2}|[A-Za-z0-9+/]=|==)")
@@ -29,7 +30,7 @@ def recognises(document: dict[str, Any]) -> bool:
     return "op" in envelope or _is_notice(envelope)
 
 
-def events(document: dict[str, Any]) -> Iterator[Event]:
+def parse(document: dict[str, Any]) -> Iterator[RowChange]:
     envelope = document.get("payload", document)
     if envelope is None or _is_notice(envelope):
         return
@@ -38,7 +39,7 @@ def events(document: dict[str, Any]) -> Iterator[Event]:
         raise InputError(f"a change lacks its `source`, or has the unknown op {op[:20]!r}")
     before = row_or_none(envelope.get("before"))
     schema = document.get("schema") if "payload" in document else None
-    yield Event(
+    yield RowChange(
         OPS[op],
         str(origin.get("table")),
         (origin.get("db"), origin.get("schema")),
@@ -53,7 +54,17 @@ def events(document: dict[str, Any]) -> Iterator[Event]:
         is_minimal=before is not None,
         spell=partial(_spell, schema),
         is_plain=schema is None,
+        position=origin.get("tidemill_position"),
     )
+
+
+def encode(change: RowChange) -> bytes:
+    """Spell a change that came with no message, so that a dead letter has a text to edit."""
+    at = {"file": change.file, "pos": change.offset, "row": change.row, "lsn": change.lsn}
+    at |= {"ts_ms": change.time_ms, "tidemill_position": change.position}
+    origin = {"table": change.table} | {name: v for name, v in at.items() if v is not None}
+    op = next(letter for letter, name in OPS.items() if name == change.op)
+    return encode_json({"op": op, "source": origin, "before": change.before, "after": change.after})
 
 
 def is_unavailable(value: Any) -> bool:
@@ -73,7 +84,7 @@ def _is_notice(envelope: dict[str, Any]) -> bool:
     return envelope.keys() == {"ts_ms"} or "ddl" in envelope or marks_transaction
 
 
-def _spell(schema: Any, source: Source, row: Mapping[str, Any]) -> Mapping[str, Any]:
+def _spell(schema: Any, source: SourceSchema, row: Mapping[str, Any]) -> Mapping[str, Any]:
     columns, spelled = _columns(schema), dict(row)
     for field, kind in source.types.items():
         if (value := row.get(field)) is None:
@@ -116,7 +127,7 @@ def _by_schema(value: Any, column: Mapping[str, Any]) -> Any:
     return value
 
 
-def _by_declaration(value: str, source: Source, field: str) -> Any:
+def _by_declaration(value: str, source: SourceSchema, field: str) -> Any:
     """Without a schema, only the job can say whether a decimal is in base64, and its scale."""
     kind, mode = source.types[field], source.options.decimals
     if mode == "text" or not BASE64.fullmatch(value):

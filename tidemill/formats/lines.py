@@ -5,21 +5,20 @@ import hashlib
 import re
 from collections.abc import Mapping
 from datetime import UTC, datetime
-from typing import IO, Any
+from typing import Any
 from urllib.parse import unquote_plus
 
-from tidemill.errors import InputError
-from tidemill.formats.jsonl import ONE_PER_LINE, JsonLines, read_json
-from tidemill.formats.reader import Unreadable, plain
-from tidemill.job.schemas import EVENT_ID, Source
-from tidemill.job.spec import PairsSpec
-from tidemill.limits import MAX_LINE_BYTES
-from tidemill.times import to_ms
+from tidemill.formats.json import ONE_PER_LINE, read_json
+from tidemill.model.errors import InputError
+from tidemill.model.limits import MAX_LINE_BYTES
+from tidemill.model.schemas import EVENT_ID, SourceSchema
+from tidemill.model.spec import PairsSpec
+from tidemill.model.times import to_ms
 
 NULLS = ["", "-"]
 
 
-def is_text(source: Source) -> bool:
+def is_text(source: SourceSchema) -> bool:
     return bool(source.options.pairs or source.options.pattern)
 
 
@@ -29,7 +28,7 @@ def stems(name: str) -> tuple[str, str]:
     return stem, re.sub(r"[-_]\d.*", "", stem)
 
 
-def read_line(source: Source, line: bytes) -> Mapping[str, Any]:
+def read_line(source: SourceSchema, line: bytes) -> Mapping[str, Any]:
     options = source.options
     if not is_text(source):
         if not isinstance(raw := read_json(line), dict):
@@ -62,12 +61,12 @@ def read_line(source: Source, line: bytes) -> Mapping[str, Any]:
     return record
 
 
-def respelled(source: Source, raw: Mapping[str, Any]) -> Mapping[str, Any]:
+def respelled(source: SourceSchema, raw: Mapping[str, Any]) -> Mapping[str, Any]:
     """Name the declared fields as they are declared, whatever their letter case."""
     if raw.keys() <= source.types.keys():
         return raw
-    spellings = {plain(field): field for field in source.declared if field not in raw}
-    return {spellings.get(plain(name), name): value for name, value in raw.items()}
+    spellings = {folded(field): field for field in source.declared if field not in raw}
+    return {spellings.get(folded(name), name): value for name, value in raw.items()}
 
 
 def _pairs(text: str, spec: PairsSpec) -> dict[str, str]:
@@ -83,13 +82,6 @@ def _pairs(text: str, spec: PairsSpec) -> dict[str, str]:
     return pairs
 
 
-class TextLines(JsonLines):
-    def __init__(self, file: IO[bytes], source: Source, start: int, stop: int | None) -> None:
-        super().__init__(file, (), start, stop)
-        self._source = source
-
-    def _parse(self, line: bytes, raw: Any) -> dict[str, Any] | Unreadable:
-        try:
-            return dict(read_line(self._source, line))
-        except InputError as error:
-            return Unreadable(error, line)
+def folded(name: str) -> str:
+    """Spell a column's name so that letter case and padding do not count."""
+    return name.strip().lower()

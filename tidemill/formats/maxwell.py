@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tidemill.errors import InputError
-from tidemill.formats.event import Event, Op, row_or_none
-from tidemill.job.schemas import Source
+from tidemill.formats.message import Op, RowChange, row_or_none
+from tidemill.model.errors import InputError
+from tidemill.model.schemas import SourceSchema
 
 OPS: dict[str, Op] = {
     "insert": "insert",
@@ -20,7 +20,7 @@ def recognises(document: dict[str, Any]) -> bool:
     return "type" in document and "ts" in document and not {"es", "isDdl"} & document.keys()
 
 
-def events(document: dict[str, Any]) -> Iterator[Event]:
+def parse(document: dict[str, Any]) -> Iterator[RowChange]:
     kind, row = str(document["type"]), row_or_none(document.get("data"))
     if kind not in OPS:  # DDL, heartbeats, and the two ends of a bootstrap
         if row:
@@ -31,10 +31,10 @@ def events(document: dict[str, Any]) -> Iterator[Event]:
     before, after = (row, None) if kind == "delete" else (old, row)
     if kind == "bootstrap-insert":
         # Its time is when it was sent, and not when it was read: any change must beat it.
-        yield Event("read", *place, before, after, 0, 0, ".0", 0, spell=_spell)
+        yield RowChange("read", *place, before, after, 0, 0, ".0", 0, spell=_spell)
         return
     file, _, offset = str(document.get("position")).rpartition(":")
-    yield Event(
+    yield RowChange(
         OPS[kind],
         *place,
         before,
@@ -49,7 +49,7 @@ def events(document: dict[str, Any]) -> Iterator[Event]:
     )
 
 
-def _spell(source: Source, row: Mapping[str, Any]) -> Mapping[str, Any]:
+def _spell(source: SourceSchema, row: Mapping[str, Any]) -> Mapping[str, Any]:
     """Maxwell gives a SET as a list."""
     sets = (
         f for f, kind in source.types.items() if kind.python is str and type(row.get(f)) is list

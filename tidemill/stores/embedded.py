@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import lmdb
 import msgspec
 
-from tidemill.errors import StoreError
+from tidemill.model.errors import StoreError
 from tidemill.stores.base import Cells, Store
 
 T = TypeVar("T")

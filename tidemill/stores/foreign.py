@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
-from tidemill.errors import StoreError
+from tidemill.model.errors import StoreError
 from tidemill.stores.gateway import Gateway
 
 PAGE = 1000

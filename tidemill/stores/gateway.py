@@ -12,7 +12,7 @@ import msgspec
 import tenacity
 from thriftpy2.thrift import TException
 
-from tidemill.errors import StoreError
+from tidemill.model.errors import StoreError
 
 T = TypeVar("T")
 FORM = "hbase://HOST:PORT/PREFIX"

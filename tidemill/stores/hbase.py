@@ -10,7 +10,7 @@ from typing import Any
 import happybase
 from Hbase_thrift import AlreadyExists, BatchMutation, Mutation, TScan  # made by happybase
 
-from tidemill.errors import StoreError
+from tidemill.model.errors import StoreError
 from tidemill.stores.base import MAX_TICKET_LAG_MS, Cells, Store
 from tidemill.stores.gateway import Gateway
 

@@ -4,9 +4,9 @@ import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from tidemill.job.model import Job
-from tidemill.schema import Record
-from tidemill.times import from_ms
+from tidemill.model.job import Job
+from tidemill.model.records import Record
+from tidemill.model.times import from_ms
 
 CHANGES = 12
 

@@ -10,24 +10,25 @@ from typing import Any
 
 import time_machine
 
-from tidemill.errors import InputError, StepError
-from tidemill.events.clock import Clock
-from tidemill.formats.parts import read_part
-from tidemill.formats.snapshot import Snapshot
-from tidemill.job import load_job
-from tidemill.job.code import forget_modules
-from tidemill.job.conf import Tuning
-from tidemill.job.model import Job, Step
-from tidemill.protocol.change import Change, collapse, delete, event, upsert, version
-from tidemill.protocol.rows import Rows
-from tidemill.protocol.runner import Column
-from tidemill.protocol.writer import Writer
-from tidemill.schema import Record
+from tidemill.connectors.files.parts import read_part
+from tidemill.connectors.files.snapshot import Snapshot
+from tidemill.core.events.firing import Firing
+from tidemill.core.runner import Column
+from tidemill.core.writer import Writer
+from tidemill.jobfile.code import forget_modules
+from tidemill.jobfile.load import load_job
+from tidemill.model.change import Change, delete, event, upsert, version
+from tidemill.model.errors import InputError, StepError
+from tidemill.model.job import Job, Step
+from tidemill.model.records import Record
+from tidemill.model.settings import Tuning
+from tidemill.model.times import END_OF_TIME
+from tidemill.state.keys import after
+from tidemill.state.rows import RowCodec
 from tidemill.stores import Cells
 from tidemill.stores.memory import MemoryStore
 from tidemill.testing.histories import Delivery, make, shrink
 from tidemill.testing.sandbox import read_row
-from tidemill.times import END_OF_TIME
 
 ROWS_FROM_A_FOLDER = 30
 LATER = timedelta(days=400, hours=7, minutes=11, seconds=13)
@@ -92,10 +93,8 @@ class _Run:
         self.values: dict[tuple[str, bytes], dict[str, str]] = {}
 
     def writer(self) -> Writer:
-        writer = Writer(self.job, self.store, Tuning(fanout_rows=1))
+        writer = Writer(self.job, self.store, Tuning(fanout_rows=1), watch=self._remember)
         writer.state.claim_as_scratch()
-        for runner in writer.runners.values():
-            runner.watch = self._remember
         return writer
 
     def change(self, delivery: Delivery) -> Change:
@@ -147,18 +146,19 @@ def _dump(path: Path, history: list[Delivery]) -> _Run:
         run = _Run(path)
         changes = list(map(run.change, history))
         with closing(run.writer()) as writer:
-            writer.is_in_pass = True
-            writer.pass_on([change for change in collapse(writer.admit(changes)) if change.value])
+            writer.prune(
+                writer.absorb([change for change in writer.admit(changes) if change.value])
+            )
             for root in (root for level in run.job.levels for root in level):
                 start = writer.mirror.prefixes[root]
-                list(writer.build_range(run.job.chains[root], start, start + b"\xff"))
-            writer.is_in_pass = False
+                for pending in writer.build_range(run.job.chains[root], start, after(start)):
+                    writer.prune(pending)
             _fire(writer)
     return run
 
 
 def _fire(writer: Writer) -> None:
-    for _ in Clock(writer).fire(END_OF_TIME, range(writer.state.job.shards)):
+    for _ in Firing(writer).fire(END_OF_TIME, range(writer.state.job.shards)):
         writer.finish()
 
 
@@ -178,12 +178,12 @@ def _compare(path: Path, history: list[Delivery]) -> tuple[str, int]:
             place = f"{name}, row {key.decode(errors='replace')}"
             problem = f"{place}: only the {'stream' if key in ours else 'full dump'} has it"
             if key in ours and key in theirs:
-                left, right = (Rows(table).record(key, rows[key]) for rows in (ours, theirs))
+                left, right = (RowCodec(table).record(key, rows[key]) for rows in (ours, theirs))
                 field = next(field for field in left if repr(left[field]) != repr(right[field]))
                 problem = (
                     f"{place}, cell {field!r}: streamed {left[field]!r}, dumped {right[field]!r}"
                 )
-            own = [(table.root.name, Rows(table).root(key) or b"")] if table.is_per_root else []
+            own = [(table.root.name, RowCodec(table).root(key) or b"")] if table.is_per_root else []
             return f"{problem}\n{_blame(streamed, dumped, own or list(dumped.values))}", 0
     return "", compared
 

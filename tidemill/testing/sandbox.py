@@ -6,19 +6,19 @@ from pathlib import Path
 from typing import Any, Self
 
 from tidemill import plugins
-from tidemill.errors import InputError, unknown
-from tidemill.events.clock import Clock
-from tidemill.job import load_job
-from tidemill.job.code import as_executor
-from tidemill.job.conf import Tuning
-from tidemill.job.schemas import Source
-from tidemill.protocol.change import Change, delete, event, upsert, version
-from tidemill.protocol.loop import Loop
-from tidemill.protocol.rows import Rows
-from tidemill.protocol.writer import Writer
-from tidemill.schema import Record
+from tidemill.core.asynchronous import Loop
+from tidemill.core.events.firing import Firing
+from tidemill.core.writer import Writer
+from tidemill.jobfile.code import as_executor
+from tidemill.jobfile.load import load_job
+from tidemill.model.change import Change, delete, event, upsert, version
+from tidemill.model.errors import InputError, unknown
+from tidemill.model.records import Record
+from tidemill.model.schemas import SourceSchema
+from tidemill.model.settings import Tuning
+from tidemill.model.times import END_OF_TIME
+from tidemill.state.rows import RowCodec
 from tidemill.stores.memory import MemoryStore
-from tidemill.times import END_OF_TIME
 
 
 def run_executor(executor: Any, /, *inputs: Any, **params: Any) -> Any:
@@ -42,7 +42,7 @@ def run_executor(executor: Any, /, *inputs: Any, **params: Any) -> Any:
             loop.settle(instance.cleanup())
 
 
-def read_row(source: Source, row: Mapping[str, Any]) -> Record:
+def read_row(source: SourceSchema, row: Mapping[str, Any]) -> Record:
     """In a test, a field that the source lacks is a slip. One that the row lacks is null."""
     for field in row.keys() - source.types.keys():
         raise InputError(unknown(f"field in {source.name}", field, source.types))
@@ -70,7 +70,7 @@ class Sandbox:
 
     def advance(self, time_ms: int = END_OF_TIME) -> None:
         """Say that all events that arrived before this time are in, so that windows close."""
-        for _ in Clock(self._writer).fire(time_ms, range(self._job.shards)):
+        for _ in Firing(self._writer).fire(time_ms, range(self._job.shards)):
             self._writer.finish()
 
     def delete(self, source: str, *key: Any) -> None:
@@ -80,12 +80,12 @@ class Sandbox:
         self._apply([delete(schema, record, self._version())])
 
     def get(self, table: str, *key: Any) -> Record | None:
-        return Rows(self._job.table(table)).get(self._store, key)
+        return RowCodec(self._job.table(table)).get(self._store, key)
 
     def rows(self, table: str) -> list[Record]:
         """Return the whole table, sorted by key."""
         schema = self._job.table(table)
-        records = Rows(schema).export(self._store)
+        records = RowCodec(schema).export(self._store)
         return sorted(records, key=lambda record: [record[field] for field in schema.key.fields])
 
     def close(self) -> None:

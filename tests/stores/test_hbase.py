@@ -1,0 +1,88 @@
+"""The facts about HBase that the protocol leans on, and what only the HBase store does."""
+
+import socket
+import struct
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import happybase
+import pytest
+from Hbase_thrift import Mutation
+
+from tests.support.helpers import CATALOG, full
+from tidemill import TidemillError, open_store
+
+
+def connect(hbase):
+    return closing(happybase.Connection("127.0.0.1", table_prefix=hbase.rpartition("/")[2]))
+
+
+@pytest.fixture
+def table(hbase):
+    with connect(hbase) as connection:
+        connection.create_table("facts", {"d": {"max_versions": 1}})
+        yield connection.table("facts")
+
+
+@pytest.mark.services
+class TestFacts:
+    def test_the_higher_timestamp_wins_whichever_comes_last(self, table):
+        table.put(b"r", {b"d:a": b"new"}, timestamp=20)
+        table.put(b"r", {b"d:a": b"old"}, timestamp=10)
+        assert table.row(b"r") == {b"d:a": b"new"}
+
+    def test_a_delete_hides_later_puts_at_or_below_its_timestamp(self, table):
+        table.delete(b"r", [b"d"], timestamp=20)
+        for timestamp in 19, 20, 21:
+            table.put(b"r", {b"d:%d" % timestamp: b""}, timestamp=timestamp)
+        assert list(table.row(b"r")) == [b"d:21"]
+
+    def test_one_batch_applies_its_deletes_after_its_puts(self, table):
+        with table.batch(timestamp=20) as batch:
+            batch.delete(b"r", [b"d"])
+            batch.put(b"r", {b"d:a": b"1"})
+        assert table.row(b"r") == {}
+
+    def test_counters_are_atomic_and_can_be_set_by_compare_and_swap(self, hbase, table):
+        def count(_):
+            with connect(hbase) as connection:
+                return [connection.table("facts").counter_inc(b"r", b"d:n") for _ in range(50)]
+
+        with ThreadPoolExecutor(4) as pool:
+            assert sorted(n for run in pool.map(count, range(4)) for n in run) == [*range(1, 201)]
+
+        def swap(expected):
+            put = Mutation(False, b"d:n", struct.pack(">q", 1000))
+            cell = table.name, b"r", b"d:n", struct.pack(">q", expected)
+            return table.connection.client.checkAndPut(*cell, put, {})
+
+        assert [swap(199), swap(200), table.counter_inc(b"r", b"d:n")] == [False, True, 1001]
+
+
+@pytest.mark.services
+def test_a_plain_client_sees_live_rows_as_text(hbase, history):
+    full(CATALOG, hbase, history.snapshot)
+    full(CATALOG, hbase, history.final, allow_deletes=True)
+    with connect(hbase) as connection:
+        rows = dict(connection.table("catalog").scan())
+    assert rows.keys() == {b"%d" % key for key in history.after}
+    for key, row in history.after.items():
+        cells = rows[b"%d" % key]
+        assert cells[b"d:title"].decode() == row["title"]
+        assert cells[b"d:stock"] == b"%d" % row["stock"]
+        assert (b"d:seller_name" in cells) == (row["seller_name"] is not None)
+
+
+def test_a_gateway_that_never_answers_ends_in_an_error():
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        location = f"hbase://127.0.0.1:{silent.getsockname()[1]}/x?timeout_s=0.1&retry_s=0.3"
+        with open_store(location) as store, pytest.raises(TidemillError, match="timed out"):
+            store.get("t", [b"a"])
+
+
+def test_a_gateway_that_is_down_is_named():
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        with open_store(f"hbase://127.0.0.1:{closed.getsockname()[1]}/x") as store:
+            with pytest.raises(TidemillError, match="is the Thrift gateway running"):
+                store.probe()

@@ -1,0 +1,1 @@
+"""What tests and benchmarks share. No test file imports another."""

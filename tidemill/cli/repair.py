@@ -1,0 +1,136 @@
+"""The commands that show what is wrong with a table, and put it right."""
+
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import typer
+
+from tidemill.cli import terminal
+from tidemill.cli.shared import AsOf, Conf, JobPath, On, Store, drive, written
+from tidemill.model.errors import InputError, TidemillError
+from tidemill.operations.letters import describe
+from tidemill.operations.letters import replay as replay_letters
+from tidemill.operations.verify import Verification
+from tidemill.operations.verify_replay import ReplayVerification
+from tidemill.runtime.driver import Driver
+from tidemill.runtime.profile import Profile
+from tidemill.state.letters import DeadLetters
+from tidemill.state.values import Difference
+
+ROWS_SHOWN = 50
+
+
+class Fixed(msgspec.Struct):
+    id: str
+    record: str = ""
+
+
+def verify(
+    job: JobPath,
+    input: Annotated[str | None, typer.Option(help="Compare with a dump of this snapshot.")] = None,
+    as_of: AsOf = None,
+    sample: Annotated[int | None, typer.Option(min=1, help="Check about this many roots.")] = None,
+    repair: Annotated[bool, typer.Option("--repair", help="Mend the wrong rows.")] = False,
+    json: Annotated[bool, typer.Option("--json", help="Print every wrong row as JSON.")] = False,
+    scratch: Annotated[str | None, typer.Option(help="An unused store to work in.")] = None,
+    on: On = "local",
+    conf: Conf = None,
+    store: Store = None,
+) -> None:
+    """Work every row out again, and compare. Exits 1 if any is wrong."""
+    shown = 0
+
+    def report(difference: Difference, repaired: bool) -> None:
+        nonlocal shown
+        shown += 1
+        if json:
+            print(msgspec.json.encode(_as_json(difference) | {"repaired": repaired}).decode())
+        elif shown <= ROWS_SHOWN:
+            print(_as_text(difference, repaired))
+        elif shown == ROWS_SHOWN + 1:
+            print("... --json lists them all")
+
+    def run(driver: Driver) -> Counter[str]:
+        kind = Verification if driver.state.job.is_flat else ReplayVerification
+        return kind(driver, input, as_of, scratch, sample, repair).run(report)
+
+    counts = drive("verify", job, on, conf, store, run)
+    if left := counts["wrong"] - counts["repaired"]:
+        hint = ": a step fails on them, or a cell has a timestamp in the future" if repair else ""
+        if input and not (repair or as_of):
+            hint = "; if the snapshot has no _as_of and the stream is ahead of it, give --as-of"
+        raise TidemillError(f"{left:,} {'row is' if left == 1 else 'rows are'} wrong{hint}")
+    print("0 rows are wrong" + " now" * bool(counts["wrong"]), file=sys.stderr)
+
+
+def dead_letters(
+    job: JobPath,
+    replay: Annotated[bool, typer.Option("--replay", help="Try them again.")] = False,
+    fixed: Annotated[
+        Path | None, typer.Option(help="Replay with the records of this edited listing.")
+    ] = None,
+    drop: Annotated[
+        list[str] | None, typer.Option(help="Remove the one with this id, or `all`.")
+    ] = None,
+    conf: Conf = None,
+    store: Store = None,
+) -> None:
+    """List the records that the error budget let a run pass by, as JSON Lines."""
+    with written(job, conf, store) as state:
+        letters = DeadLetters(state)
+        if drop:
+            known = {letter.id for letter in letters}
+            for id in set(drop) - known - {"all"}:
+                raise TidemillError(f"no dead letter has the id {id!r}")
+            letters.remove(dropped := known if "all" in drop else set(drop))
+            print(terminal.counted(len(dropped), "dead letter(s) dropped"), file=sys.stderr)
+        if replay or fixed:
+            counts, errors = replay_letters(
+                state, Profile(state.job, conf).conf.worker, _read_fixed(fixed) if fixed else {}
+            )
+            print(
+                terminal.describe(counts) if counts["replayed"] else "none replayed",
+                file=sys.stderr,
+            )
+            if errors:
+                raise TidemillError(
+                    "\n".join([*errors, terminal.counted(len(errors), "dead letter(s) left")])
+                )
+        elif not drop:
+            for letter in letters:
+                print(msgspec.json.encode(describe(letter)).decode())
+
+
+def _read_fixed(path: Path) -> dict[str, bytes]:
+    try:
+        decoder = msgspec.json.Decoder(Fixed)
+        lines = decoder.decode_lines(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path}: {error}") from None
+    return {line.id: line.record.encode() for line in lines}
+
+
+def _text(value: bytes | None) -> str | None:
+    return None if value is None else value.decode(errors="backslashreplace")
+
+
+def _as_json(difference: Difference) -> dict[str, Any]:
+    cells = {
+        _text(name): {"expected": _text(expected), "stored": _text(stored)}
+        for name, (expected, stored) in sorted(difference.cells.items())
+    }
+    listed = {"table": difference.table, "row": _text(difference.row), "kind": difference.kind}
+    return listed | ({"error": difference.error} if difference.error else {"cells": cells})
+
+
+def _as_text(difference: Difference, repaired: bool) -> str:
+    lines = [f"{difference.table} {_text(difference.row)!r}: {difference.kind}"]
+    lines[0] += " (repaired)" * repaired
+    lines += [f"  {difference.error}"] * bool(difference.error)
+    for name, values in sorted(difference.cells.items()):
+        expected, stored = ("no cell" if v is None else repr(_text(v[:200])) for v in values)
+        lines.append(f"  {_text(name)}: expected {expected}, stored {stored}")
+    return "\n".join(lines)

@@ -1,0 +1,75 @@
+"""Files on this machine or on HDFS, which is reached through WebHDFS."""
+
+import getpass
+import io
+import os
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+from urllib.parse import urlsplit
+
+from tidemill.model.errors import InputError
+
+WEBHDFS_PORT = 9870
+
+
+class Entry(NamedTuple):
+    path: str
+    is_folder: bool
+    size: int
+    modified: int
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+
+def is_url(path: str) -> bool:
+    return "://" in path
+
+
+def entries(folder: str) -> list[Entry]:
+    if not is_url(folder):
+        found = ((path, path.stat()) for path in Path(folder).iterdir())
+        return sorted(Entry(str(p), p.is_dir(), s.st_size, s.st_mtime_ns) for p, s in found)
+    system, path = hdfs(folder)
+    return sorted(
+        Entry(
+            f"{folder}/{e['pathSuffix']}",
+            e["type"] == "directory",
+            e["size"],
+            e["modificationTime"],
+        )
+        for e in system.ls(path, detail=True)
+    )
+
+
+def open_file(path: str) -> IO[bytes]:
+    if not is_url(path):
+        return Path(path).open("rb")
+    system, path = hdfs(path)
+    return io.BufferedReader(system.open(path, cache_type="none"), 4 << 20)
+
+
+def hdfs(url: str) -> tuple[Any, str]:
+    """Return the URL's fsspec file system and its path there."""
+    scheme, _, rest = url.partition("://")
+    address, _, path = rest.partition("/")
+    parts = urlsplit(f"//{address}")
+    if scheme not in ("hdfs", "webhdfs", "swebhdfs") or not parts.hostname:
+        raise InputError("a snapshot is a folder, hdfs://HOST/PATH or mysql://USER@HOST/DATABASE")
+    try:
+        import fsspec
+
+        kerberos = fsspec.config.conf.get("webhdfs", {}).get("kerberos")
+        system = fsspec.filesystem(
+            "webhdfs",
+            host=parts.hostname,
+            port=WEBHDFS_PORT if scheme == "hdfs" else parts.port or WEBHDFS_PORT,
+            use_https=scheme == "swebhdfs",
+            user=None if kerberos else os.environ.get("HADOOP_USER_NAME") or getpass.getuser(),
+        )
+    except ImportError:
+        raise InputError(
+            "HDFS needs fsspec: run pip install '.[hdfs]' in Tidemill's folder"
+        ) from None
+    return system, f"/{path}"

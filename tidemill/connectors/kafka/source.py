@@ -1,0 +1,225 @@
+"""Kafka topics, read by a consumer group whose offsets live in the store, beside the rows.
+
+A broker forgets the offsets of a quiet group, and that would hide a loss. It gets a copy of them
+all the same, for the tools that watch lag.
+"""
+
+import logging
+import re
+from collections import deque
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from confluent_kafka import (
+    OFFSET_BEGINNING,
+    OFFSET_END,
+    Consumer,
+    KafkaError,
+    KafkaException,
+    TopicPartition,
+)
+from pydantic import BaseModel
+
+from tidemill.core.feed import Batch, Feed
+from tidemill.core.source import Source
+from tidemill.formats.message import Message
+from tidemill.model.errors import InputError
+from tidemill.model.times import now_ms
+from tidemill.state.layout import OFFSETS
+
+WAIT_S = 15
+IDLE_S = 0.1
+DEFAULTS = {
+    "session.timeout.ms": 10_000,  # how long a killed reader keeps its partitions
+    "heartbeat.interval.ms": 1000,
+    "topic.metadata.refresh.interval.ms": 10_000,  # how soon a new partition is found
+    "fetch.wait.max.ms": 100,
+    "fetch.queue.backoff.ms": 50,
+}
+FIXED = {
+    "enable.auto.commit": False,
+    "enable.partition.eof": True,
+    "auto.offset.reset": "error",
+    "partition.assignment.strategy": "roundrobin",
+}
+REFUSALS = (
+    KafkaError._AUTHENTICATION,
+    KafkaError.GROUP_AUTHORIZATION_FAILED,
+    KafkaError.TOPIC_AUTHORIZATION_FAILED,
+)
+
+Offsets = dict[tuple[str, int], int]
+log = logging.getLogger("tidemill")
+
+
+class KafkaFeed(Feed):
+    is_shared = True
+
+    def open(self) -> None:
+        input, state = self.input, self._state
+        if not (url := re.fullmatch(r"kafka://([^/@]+)/([\w.-]+(?:,[\w.-]+)*)", input.location)):
+            raise InputError("a Kafka input is spelled kafka://HOST:PORT/TOPIC[,TOPIC...]")
+        self._brokers, self._topics = url[1], url[2].split(",")
+        self._read: Offsets = {}
+        self._written: deque[Offsets] = deque()
+        self._trouble = ""
+        settings = {**DEFAULTS, "group.id": f"tidemill-{state.job.name}-{self._reader_id}"}
+        settings |= self.params | FIXED | {"bootstrap.servers": self._brokers}
+        try:
+            self._consumer = Consumer(
+                settings, logger=logging.getLogger(__name__), error_cb=self._note
+            )
+        except KafkaException as error:
+            raise InputError(f"the profile's kafka section: {error.args[0].str()}") from None
+        try:
+            cluster = self._consumer.list_topics(timeout=WAIT_S)
+            self._row = partial(OFFSETS.join, self._reader_id, str(cluster.cluster_id))
+            self._partitions = [
+                f"{topic}[{number}]"
+                for topic in set(self._topics) & cluster.topics.keys()
+                for number in cluster.topics[topic].partitions
+            ]
+            self._ends = self._find_ends(cluster.topics)
+            self._consumer.subscribe(self._topics, on_assign=self._assign)
+        except KafkaException as error:
+            self.close()  # which delivers the reason
+            reason = self._trouble or error.args[0].str()
+            raise InputError(f"Kafka at {self._brokers}: {reason}") from None
+        except BaseException:
+            self.close()
+            raise
+
+    def partitions(self) -> list[str]:
+        return self._partitions
+
+    def progress(self) -> dict[str, int]:
+        """Silence may mean that the broker is out of reach, so ask it where each partition ends."""
+        now, ours = now_ms(), self._consumer.assignment()
+        asked = [TopicPartition(each.topic, each.partition, OFFSET_END) for each in ours]
+        with suppress(KafkaException):
+            for end in self._consumer.offsets_for_times(asked, 1) if asked else ():
+                if not end.error and 0 <= end.offset <= self._read.get(
+                    (end.topic, end.partition), -1
+                ):
+                    self._times[f"{end.topic}[{end.partition}]"] = now
+        names = (f"{each.topic}[{each.partition}]" for each in ours)
+        return {name: self._times[name] for name in names if name in self._times}
+
+    def position(self, partition: str) -> str:
+        offsets = {"{}[{}]".format(*each): f"offset {at}" for each, at in self._read.items()}
+        return offsets.get(partition, "")
+
+    def read(self, limit: int) -> Batch | None:
+        self._tell_broker()
+        if not (first := self._consumer.poll(IDLE_S)):
+            return None if self.input.until_idle and self._is_at_end() else Batch([])
+        messages, reached = [], {}
+        for each in first, *self._consumer.consume(limit - 1, 0):
+            error, partition = each.error(), (each.topic() or "", each.partition() or 0)
+            if error and error.code() != KafkaError._PARTITION_EOF:
+                self._check(error, partition)
+                continue
+            offset = each.offset() or 0
+            if self.input.until_idle and offset >= (end := self._ends.get(partition, 0)):
+                self._consumer.pause([TopicPartition(*partition)])
+                if end:
+                    reached[partition] = end
+            elif error:
+                reached[partition] = offset  # past any transaction markers
+            else:
+                name, origin = "{}[{}]".format(*partition), partition[:1]
+                data, time = each.value() or b"null", max(0, each.timestamp()[1])
+                messages.append(Message(data, f"{name}@{offset}", offset, origin, time, name))
+                reached[partition] = offset + 1
+        self._read |= reached
+        return self.batch(messages, partial(self._commit, reached))
+
+    def close(self) -> None:
+        self._tell_broker()
+        self._consumer.close()
+
+    def _find_ends(self, known: dict[str, Any]) -> Offsets:
+        """Return the end of each partition that has messages to read."""
+        ends, stored = {}, self._stored()
+        for topic in self._topics:
+            if topic not in known:
+                if self.input.until_idle:
+                    raise InputError(f"Kafka at {self._brokers} has no topic {topic!r}")
+                log.warning("waiting for the topic %r to be created", topic)
+                continue
+            for number in known[topic].partitions:
+                low, high = self._consumer.get_watermark_offsets(
+                    TopicPartition(topic, number), WAIT_S
+                )
+                if not low <= (start := stored.get((topic, number), low)) <= high:
+                    raise _lost((topic, number))
+                if start < high:
+                    ends[topic, number] = high
+        return ends
+
+    def _is_at_end(self) -> bool:
+        """Other readers may hold some of the partitions."""
+        stored = self._stored()
+        return all(
+            max(self._read.get(p, 0), stored.get(p, 0)) >= end for p, end in self._ends.items()
+        )
+
+    def _assign(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
+        stored = self._stored()
+        self._times.clear()
+        for each in partitions:
+            each.offset = stored.get((each.topic, each.partition), OFFSET_BEGINNING)
+        consumer.assign(partitions)
+
+    def _stored(self) -> Offsets:
+        topics = {self._row(topic): topic for topic in self._topics}
+        rows = self._state.get(topics)
+        return {
+            (topics[row], int(n)): int(offset) for row in rows for n, offset in rows[row].items()
+        }
+
+    def _commit(self, offsets: Offsets) -> None:
+        """Right even after a rebalance: all that lies before these offsets is written."""
+        rows: dict[bytes, dict[bytes, bytes]] = {}
+        for (topic, number), offset in offsets.items():
+            rows.setdefault(self._row(topic), {})[b"%d" % number] = b"%d" % offset
+        if rows:
+            self._state.put(rows)
+            self._written.append(offsets)
+
+    def _tell_broker(self) -> None:
+        """Only the polling thread may: another would wait for the consumer, for seconds on end."""
+        offsets: Offsets = {}
+        while self._written:
+            offsets |= self._written.popleft()
+        if offsets:
+            with suppress(KafkaException):
+                self._consumer.commit(offsets=[TopicPartition(*p, at) for p, at in offsets.items()])
+
+    def _check(self, error: KafkaError, partition: tuple[str, int]) -> None:
+        if error.code() == KafkaError._AUTO_OFFSET_RESET:
+            raise _lost(partition)
+        self._note(error)
+        if error.fatal() or error.code() in REFUSALS:
+            raise InputError(f"Kafka at {self._brokers}: {error.str()}")
+
+    def _note(self, error: KafkaError) -> None:
+        if error.code() != KafkaError._ALL_BROKERS_DOWN:
+            self._trouble = error.str()
+
+
+class Kafka(Source):
+    class Params(BaseModel, extra="allow"):
+        """Any settings of librdkafka's consumer."""
+
+    feed, can_poll = KafkaFeed, False
+
+
+def _lost(partition: tuple[str, int]) -> InputError:
+    return InputError(
+        "{}[{}] no longer holds the next unread message: retention took it, or the topic is new. "
+        "Run `tidemill full` on a new snapshot, then `tidemill stream --from-start`".format(
+            *partition
+        )
+    )

@@ -1,0 +1,1 @@
+"""The write path, which starts in `writer`, and the `Source` and `Sink` contracts."""

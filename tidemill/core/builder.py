@@ -1,0 +1,121 @@
+"""Work out the rows of some roots. Nothing here writes them."""
+
+import time
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import NamedTuple
+
+from tidemill.core.context import Context
+from tidemill.core.events.absence import AbsenceOutput
+from tidemill.core.groups import GroupOutput
+from tidemill.core.lookups import Lookups
+from tidemill.core.output import Output
+from tidemill.core.runner import Runner, Watch
+from tidemill.core.trace import Tracer, tracing
+from tidemill.model.errors import StepError, TidemillError
+from tidemill.model.job import Chain
+from tidemill.model.schemas import Table
+from tidemill.state.layout import MIRROR
+from tidemill.state.mirror import newest
+from tidemill.state.state import View
+from tidemill.state.values import RootLetter
+from tidemill.stores import Cells
+
+LEASE_ATTEMPTS = 3
+
+
+class Page(NamedTuple):
+    """Some roots, as they were read under one ticket, and what they come to."""
+
+    ticket: int
+    view: View
+    roots: dict[bytes, Cells]
+    outputs: list[Output]
+
+
+class Builder:
+    """Runs the job's chains over mirror rows. It holds the executors, so it belongs to one thread.
+
+    The writer calls `build`. `explain`, `verify` and `publish` call `compute` on a store that is
+    read only, and so see just what a writer would write.
+    """
+
+    def __init__(self, context: Context, watch: Watch | None = None) -> None:
+        self.context, self._watch = context, watch
+        self._runners = {root: Runner(c, context.counts) for root, c in context.job.chains.items()}
+
+    def build(
+        self, chain: Chain, read: Callable[[], dict[bytes, Cells]], places: Mapping[bytes, str]
+    ) -> Page:
+        """Take a ticket, then call `read` for the roots, and work them out within the lease."""
+        context = self.context
+
+        def reject(tracer: Tracer | None, error: StepError) -> None:
+            if tracer:
+                tracer.failed(error)
+            place = places.get(error.key, "")
+            letter = RootLetter(place, error.step, str(error), error.source, error.key)
+            if place:
+                error.args = (f"{place}: {error}",)
+            context.reject(letter, error)
+
+        for _ in range(LEASE_ATTEMPTS):
+            # Ticket first: whoever misses a change holds an older ticket than the build it causes.
+            expiry = time.time() + context.tuning.lease_s
+            ticket = context.state.ticket()
+            roots, view = read(), context.state.view()
+            with tracing(context.state, view, chain, roots) as tracer:
+                outputs = self.compute(chain, roots, view.floors, partial(reject, tracer), tracer)
+            # HBase forgets a delete in the end, and a very old ticket could bring the row back.
+            if time.time() < expiry:
+                return Page(ticket, view, roots, outputs)
+        raise TidemillError("a page keeps outlasting its ticket: lower page_rows or raise lease_s")
+
+    def read_roots(self, source: str, keys: Iterable[bytes]) -> dict[bytes, Cells]:
+        """A root that the mirror lacks is there too, with no cells, and so loses any rows."""
+        start = self.context.mirror.prefixes[source]
+        rows: dict[bytes, Cells] = {start + key: {} for key in keys}
+        return rows | self.context.state.get(rows)
+
+    def compute(
+        self,
+        chain: Chain,
+        rows: Mapping[bytes, Cells],
+        floors: Mapping[str, bytes],
+        on_failure: Callable[[StepError], None],
+        watch: Watch | None = None,
+    ) -> list[Output]:
+        """Work out the output of these mirror rows, leaving out those that a step fails on."""
+        root, floor = chain.root, floors[chain.root.name]
+        values = {row[MIRROR.key]: newest(cells, floor) for row, cells in rows.items()}
+        tables = dict.fromkeys(step.table for step in chain.steps if step.table)
+        outputs = [self._output(self.context.job.tables[name], values) for name in tables]
+        try:
+            self._runners[root.name].run(
+                {key: root.unpack(value) for key, value in values.items() if value},
+                Lookups(self.context, chain, floors),
+                {output.table.name: output.add for output in outputs},
+                watch or self._watch,
+            )
+        except StepError as error:
+            if not error.key:
+                raise
+            on_failure(error)
+            # In halves, so that many failures do not each cost a whole page.
+            rest = [item for item in rows.items() if item[0][MIRROR.key] != error.key]
+            halves = filter(None, (dict(rest[::2]), dict(rest[1::2])))
+            return [
+                o for half in halves for o in self.compute(chain, half, floors, on_failure, watch)
+            ]
+        return outputs
+
+    def close(self) -> None:
+        with ExitStack() as stack:
+            for runner in self._runners.values():
+                stack.callback(runner.close)
+
+    def _output(self, table: Table, roots: Iterable[bytes]) -> Output:
+        if table.name in self.context.job.absences:
+            return AbsenceOutput(table, roots)
+        return (GroupOutput if table.group else Output)(table, roots)

@@ -1,0 +1,1 @@
+"""What goes by event time: windows, rules and expiry."""

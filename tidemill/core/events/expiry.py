@@ -1,0 +1,153 @@
+"""Forget what is past `keep`.
+
+A horizon follows the latest arrival, and not the clock, so a replay ends with the same one. Raising
+it deletes the events below it, through the protocol. A lease later, when no writer can still hold
+one of them, their traces are removed as well.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+
+from tidemill.core.events.intake import keeps, step
+from tidemill.core.groups import tree_prefix
+from tidemill.core.writer import Writer
+from tidemill.model.change import TOMBSTONE, Change, split_version, ticket_version
+from tidemill.model.job import Job, Log, Rule
+from tidemill.model.records import pack
+from tidemill.model.schemas import SourceSchema, Table
+from tidemill.model.times import now_ms, to_ms
+from tidemill.state.layout import (
+    CHILD,
+    CLAIM,
+    LATEST,
+    MIRROR,
+    SPLIT,
+    STAMP,
+    TICKETED,
+    TIDIED,
+    WINDOW,
+)
+from tidemill.state.rows import RowCodec
+from tidemill.state.state import State
+
+TOMBSTONES = TOMBSTONE, pack([])
+
+
+def advance(state: State, limit: int) -> dict[str, int]:
+    """Raise the horizons as far as the events that arrived by `limit` allow, and return them."""
+    job, horizons = state.job, state.view().horizons
+    steps = sorted(state.row(LATEST.start))
+    if not steps:
+        return horizons
+    state.delete({LATEST.start: steps[:-1]} if steps[1:] else {})
+    latest = min(int.from_bytes(steps[-1]), limit - limit % step(job))
+    # No period of a total may straddle a horizon.
+    whole = math.lcm(*(t.group.every or 1 for t in job.tables.values() if t.group))
+    wanted = {name: (latest - keep) // whole * whole for name, keep in keeps(job).items()}
+    if higher := {name: at for name, at in wanted.items() if at > horizons.get(name, 0)}:
+        state.raise_horizons(higher)
+    return horizons | higher
+
+
+def expiring(job: Job) -> list[SourceSchema]:
+    """The start of a wait goes before what ended it, or an alert would seem due."""
+    awaited = {rule.options.expect for rule in job.absences.values()}
+    sources = (s for s in job.events.values() if s.options.keep and s.name in job.mirrored)
+    return sorted(sources, key=lambda source: source.name in awaited)
+
+
+def delete_events(
+    writer: Writer, source: SourceSchema, start: bytes, stop: bytes
+) -> Iterator[None]:
+    state = writer.state
+    horizon = state.view().horizons.get(source.name, 0)
+    for page in state.pages(start, stop) if horizon else ():
+        old = [
+            row[MIRROR.key]
+            for row, cells in page.items()
+            if any(v and source.times(source.unpack(v))[0] < horizon for v in cells.values())
+        ]
+        if old:
+            at = ticket_version(state.job.epoch, state.ticket(), expires=True)
+            writer.propagate(
+                writer.absorb([Change(source.name, k, at, TOMBSTONE, "") for k in old])
+            )
+            writer.counts["expired"] += len(old)
+        yield
+
+
+def delete_rows(writer: Writer, table: Table) -> Iterator[None]:
+    state, codec = writer.state, RowCodec(table)
+    horizon = state.view().horizons.get(f"table {table.name}", 0)
+    for page in state.store.pages(table.name) if horizon and table.expiry else ():
+        assert table.expiry
+        times = {row: to_ms(codec.record(row, c)[table.expiry.time]) for row, c in page.items()}
+        if old := [row for row, time in times.items() if time < horizon]:
+            writer.propagate(writer.write(table, {row: {} for row in old}, state.ticket()))
+        yield
+
+
+def tidy(writer: Writer) -> Iterator[None]:
+    """Remove what nobody reads any more. It changes no table."""
+    state, job, before = writer.state, writer.state.job, now_ms() - writer.context.tuning.lease_ms
+    horizons = state.settled_horizons(before)
+    if not horizons or state.noted(TIDIED) == pack(horizons):
+        return
+    for start, stop in _dead_ranges(job, horizons):
+        for page in state.pages(start, stop, 100):
+            state.delete(page)
+            yield
+    for name, source in job.sources.items():
+        if source.is_table or source.options.keep:
+            for start in (
+                writer.mirror.prefixes[name],
+                *(index.prefix for index in writer.mirror.indexes[name].values()),
+            ):
+                yield from _remove_tombstones(state, start, CHILD.key, _expired_at, before)
+    for table in job.tables.values():
+        for start in CLAIM.join(table.name), tree_prefix(table):
+            yield from _remove_tombstones(state, start, TICKETED.subject, _written_at, before)
+        state.store.compact(table.name, before)
+    state.note(TIDIED, pack(horizons))
+
+
+def _dead_ranges(job: Job, horizons: Mapping[str, int]) -> Iterator[tuple[bytes, bytes]]:
+    for table in job.tables.values():
+        if table.group and table.group.every and table.root.origin in horizons:
+            yield tree_prefix(table), tree_prefix(table, horizons[table.root.origin or ""])
+    logs = [node for node in job.nodes.values() if isinstance(node, Log)]
+    lowest = min((horizons.get(log.source.name, 0) for log in logs), default=0)
+    for node in job.nodes.values():
+        # A window that ends above the horizon may yet be worked out again, with all it reads.
+        backs = [b for each in job.nodes.values() for name, b in each.reads if name == node.name]
+        stop = horizons.get(node.source.name, 0) if isinstance(node, Log) else lowest
+        stop -= node.memory if isinstance(node, Rule) else max(backs, default=0)
+        for shard in range(job.shards) if stop > 0 else ():
+            yield WINDOW.join(node.name, shard, 0), WINDOW.join(node.name, shard, stop)
+
+
+def _remove_tombstones(
+    state: State, start: bytes, subject: slice, ticket: Callable[[bytes], int], before: int
+) -> Iterator[None]:
+    """A tombstone with an older cell of its subject beside it is still in flight."""
+    for page in state.pages(start):
+        garbage = {}
+        for row, cells in page.items():
+            subjects = defaultdict(list)
+            for name in cells.keys() - {SPLIT}:
+                subjects[name[subject]].append(name)
+            alone = (names[0] for names in subjects.values() if len(names) == 1)
+            dead = [n for n in alone if cells[n] in TOMBSTONES and ticket(n) < before]
+            if dead:
+                garbage[row] = dead
+        state.delete(garbage)
+        yield
+
+
+def _expired_at(name: bytes) -> int:
+    return split_version(name[CHILD.stamp][STAMP.version]).position[1]
+
+
+def _written_at(name: bytes) -> int:
+    return int.from_bytes(name[TICKETED.ticket])

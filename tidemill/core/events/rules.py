@@ -1,0 +1,128 @@
+"""Decide which keys alert. An alert goes to the outbox before its table, so none is lost."""
+
+import hashlib
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from tidemill.core.context import Context
+from tidemill.core.events.absence import AbsenceOutput, due
+from tidemill.core.events.results import Result, Results
+from tidemill.core.events.windows import blaming, operands
+from tidemill.core.lookups import Lookups
+from tidemill.core.runner import Runner
+from tidemill.core.writer import Writer
+from tidemill.jobfile.variables import ALERT_ID, END
+from tidemill.model.job import Absence, Formula, Rule
+from tidemill.model.records import Record, pack
+from tidemill.state import outbox, recent, thresholds
+from tidemill.state.layout import MIRROR
+from tidemill.state.mirror import newest
+from tidemill.state.rows import RowCodec
+from tidemill.state.values import Alert
+from tidemill.stores import Cells
+
+
+def rule_results(
+    context: Context, rule: Rule, shard: int, quiet: Mapping[int, int]
+) -> tuple[dict[int, Result], list[int]]:
+    """Fold over these ends, each with its `quiet_until`. Also returns later ends to fold again."""
+    options, first, last = rule.options, min(quiet), max(quiet)
+    stored = Results(context.state, rule, shard).between(
+        first - rule.memory, last + rule.memory + 1
+    )
+    ends = sorted({*quiet, *(end for end in stored if first < end < last)})
+    results = _hits(context, rule, shard, ends)
+    hits: dict[bytes, list[int]] = defaultdict(list)
+    alerted: dict[bytes, int] = {}
+    news = []
+    for end, result in sorted(({e: stored[e] for e in stored if e < first} | results).items()):
+        for key, record in result.items():
+            hits[key].append(end)
+            recent = len(hits[key]) - bisect_right(hits[key], end - (options.within or 1))
+            is_cool = key not in alerted or alerted[key] + options.cooldown <= end
+            if end >= first and recent >= options.hits and is_cool:
+                record[ALERT_ID] = alert_id(context, rule, key, end)
+                earlier = stored.get(end, {}).get(key, {})
+                if ALERT_ID not in earlier and end > quiet.get(end, min(quiet.values())):
+                    named = dict(zip(rule.key.fields, rule.key.decode(key), strict=True))
+                    news.append(Alert(record[ALERT_ID], rule.name, named, end, record["values"]))
+            if ALERT_ID in record:
+                alerted[key] = end
+    context.counts["alerts"] += sum(ALERT_ID in r for f in results.values() for r in f.values())
+    outbox.post(context.state, options.send, news)
+    return results, [end for end in stored if end > last]
+
+
+def fire_absence(writer: Writer, rule: Absence, quiet: Mapping[bytes, int], until: int) -> None:
+    """Look at these roots again, each with its `quiet_until`, and alert if their time is up."""
+    context, state, root = writer.context, writer.state, rule.chain.root
+    ticket, start, table = (
+        state.ticket(),
+        writer.mirror.prefixes[root.name],
+        state.job.tables[rule.name],
+    )
+    rows, floors = state.get([start + key for key in quiet]), state.view().floors
+    values = {row[MIRROR.key]: newest(cells, floors[root.name]) for row, cells in rows.items()}
+    waits, lookups = AbsenceOutput(table, values), Lookups(context, rule.chain, floors)
+    live = {key: root.unpack(value) for key, value in values.items() if value}
+    Runner(rule.chain, writer.counts).run(live, lookups, {rule.name: waits.add})
+    found = {
+        row: (key, record | {ALERT_ID: alert_id(context, rule, key, record[END])})
+        for key, owned in waits.owned.items()
+        for row, record in owned.items()
+        if due(record[END]) <= until
+    }
+    alerts: dict[bytes, Cells] = {
+        row: RowCodec(table).cells(each[1]) for row, each in found.items()
+    }
+    known = state.store.get(table.name, alerts)
+    news = [
+        Alert(record[ALERT_ID], rule.name, _without(record, (ALERT_ID, END)), record[END], {})
+        for row, (key, record) in found.items()
+        if row not in known and record[END] > quiet[key]
+    ]
+    writer.counts["alerts"] += len(alerts)
+    outbox.post(state, rule.options.send, news)
+    writer.propagate(writer.write(table, alerts, ticket))
+    recent.note(state, table.name, {row: record[END] for row, (_, record) in found.items()})
+
+
+def _hits(context: Context, rule: Rule, shard: int, ends: list[int]) -> dict[int, Result]:
+    found, when = with_thresholds(context, rule, shard, ends), rule.values["when"]
+    with blaming(rule):
+        return {
+            end: {
+                key: {"values": spelled(rule, each)} for key, each in keys.items() if when.of(each)
+            }
+            for end, keys in found.items()
+        }
+
+
+def with_thresholds(
+    context: Context, rule: Formula, shard: int, ends: list[int]
+) -> dict[int, Result]:
+    found = operands(context, rule, shard, ends)
+    if isinstance(rule, Rule) and "threshold" in rule.values["when"].names:
+        at = thresholds.read(context.state, rule, {key for keys in found.values() for key in keys})
+        for end, keys in found.items():
+            for key, record in keys.items():
+                record["threshold"] = at(key, end)
+    return found
+
+
+def spelled(node: Formula, operands: Record) -> Record:
+    """Name the operands as the job file does."""
+    texts = {alias: reference.text for alias, reference in node.references.items()}
+    texts |= {"threshold": "threshold"}
+    return {text: operands[alias] for alias, text in texts.items() if alias in operands}
+
+
+def alert_id(context: Context, rule: Rule | Absence, key: bytes, end: int) -> str:
+    parts = context.job.name, rule.name, rule.digest, key, end
+    return hashlib.sha256(pack(parts)).hexdigest()[:32]
+
+
+def _without(record: Record, fields: Collection[str]) -> dict[str, Any]:
+    return {field: value for field, value in record.items() if field not in fields}

@@ -1,0 +1,126 @@
+"""What a page of roots reads from other sources, and the links that lead back to those roots."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from operator import itemgetter
+from typing import Any
+
+from tidemill.core.context import Context
+from tidemill.model.errors import InputError
+from tidemill.model.job import Chain
+from tidemill.model.limits import MAX_KEY_BYTES
+from tidemill.model.records import Key, Record
+from tidemill.model.wiring import Read
+from tidemill.state.layout import LINK, MIRROR
+from tidemill.state.mirror import children, newest
+from tidemill.stores import Cells
+
+
+def link_prefix(chain: Chain, read: Read) -> bytes:
+    """Begins the key of the set of roots that have made this read with some value."""
+    return LINK.join((chain.root.name, read.source, str(read.children), *read.fields))
+
+
+class Lookups:
+    """Gathers the reads of a round, and makes them together. `ask` yields the row key of each."""
+
+    def __init__(self, context: Context, chain: Chain, floors: Mapping[str, bytes]) -> None:
+        self._state, self._mirror, self._chain = context.state, context.mirror, chain
+        self._floors, self._cache, self._counts = floors, context.cache, context.counts
+        self._asked: dict[Read, dict[bytes, list[bytes]]] = defaultdict(lambda: defaultdict(list))
+        """The roots that want each row."""
+        self._values: dict[bytes, bytes] = {}
+        self._rows: dict[bytes, Cells] = {}
+
+    def ask(self, read: Read, roots: Iterable[bytes], wanted: Iterable[Any]) -> Iterator[Any]:
+        """Note what each root wants, and yield what `answer` takes for it."""
+        (key, start), asked = self._place(read), self._asked[read]
+        encode = key.encode
+        for root, values in zip(roots, wanted, strict=True):
+            if type(values) is list:
+                yield list(self.ask(read, [root] * len(values), values))
+            elif values is None or (packed := encode(values)) is None:
+                yield None
+            elif len(packed) <= MAX_KEY_BYTES:
+                asked[row := start + packed].append(root)
+                yield row
+            elif read.children:
+                raise InputError(f"children cannot be found by more than {MAX_KEY_BYTES} bytes")
+            else:
+                yield None
+
+    def fetch(self) -> None:
+        """Read all that has been asked for."""
+        # Link first: a change that this read misses is then sure to find the root.
+        links: dict[bytes, list[bytes]] = {}
+        for read, asked in self._asked.items():
+            if read.follow and not read.own:
+                start = link_prefix(self._chain, read)
+                links |= {start + row[MIRROR.key]: roots for row, roots in asked.items()}
+        if links:
+            self._state.store.add(self._state.sets, links)
+        if any(self._asked.values()):
+            self._read()
+        self._asked.clear()
+
+    def answer(self, read: Read, asked_rows: Iterable[Any]) -> list[Any]:
+        """Each answer is unpacked afresh, so a step that alters it harms no other root."""
+        if read.children:
+            return self._children(read, asked_rows)
+        unpack, values = self._state.job.sources[read.source].unpack, self._values
+        return [
+            self.answer(read, row)
+            if type(row) is list
+            else unpack(value)
+            if (value := values.get(row))
+            else None
+            for row in asked_rows
+        ]
+
+    def _place(self, read: Read) -> tuple[Key, bytes]:
+        if read.children:
+            index = self._mirror.indexes[read.source][read.fields]
+            return index.key, index.prefix
+        return self._state.job.sources[read.source].key, self._mirror.prefixes[read.source]
+
+    def _read(self) -> None:
+        state, cache, self._values = self._state, self._cache, {}
+        cached: dict[bytes, bytes] = {}
+        direct: dict[bytes, bytes] = {}
+        parents: set[bytes] = set()
+        for read, asked in self._asked.items():
+            floor, mode = self._floors[read.source], state.job.sources[read.source].options.cache
+            if read.children:
+                parents.update(asked)
+            elif cache and mode == "whole" and not read.own:
+                whole = cache.whole(state, self._mirror.prefixes[read.source], floor, asked)
+                self._values |= {row: whole.get(row, b"") for row in asked}
+            else:
+                is_cached = cache and mode == "lru" and not read.own
+                (cached if is_cached else direct).update(dict.fromkeys(asked, floor))
+        others = [*direct, *parents]
+        if cache and cached:
+            values, self._rows, hits = cache.read(state, cached, others)
+            self._values |= values
+            self._counts.update({"cache hits": hits, "cache misses": len(cached) - hits})
+        else:
+            self._rows = state.get(others) if others else {}
+        self._values |= {row: newest(self._rows.get(row), floor) for row, floor in direct.items()}
+
+    def _children(self, read: Read, asked_rows: Iterable[Any]) -> list[Any]:
+        source, floor = self._state.job.sources[read.source], self._floors[read.source]
+        decode, unpack, rows = self._place(read)[0].decode, source.unpack, self._rows
+        named, order = itemgetter(*read.fields), itemgetter(*source.key.fields)
+        as_named = itemgetter(*range(len(read.fields)))
+
+        def of(row: Any) -> list[Any]:
+            if type(row) is list:
+                return [of(each) for each in row]
+            if not (values := children(rows.get(row), floor)):
+                return []
+            parent = as_named(decode(row[MIRROR.key]))
+            records: list[Record] = [r for r in map(unpack, values) if named(r) == parent]
+            records.sort(key=order)
+            return records
+
+        return list(map(of, asked_rows))

@@ -1,0 +1,78 @@
+"""What a page of roots comes to in one table, and which rows that sets and removes."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import msgspec
+
+from tidemill.core.context import Context
+from tidemill.model.errors import InputError
+from tidemill.model.records import Record, pack
+from tidemill.model.schemas import Table
+from tidemill.state.claims import claim
+from tidemill.state.layout import CLAIM
+from tidemill.state.rows import RowCodec
+from tidemill.state.state import Garbage, State, View
+from tidemill.stores import Cells
+
+_unpack_keys = msgspec.msgpack.Decoder(list[bytes]).decode
+
+
+class Staged(NamedTuple):
+    """Rows that are ready to write. One with no cells is to be removed."""
+
+    rows: dict[bytes, Cells]
+    ticket: int
+    outdated_claims: Garbage
+
+
+class Output:
+    """The rows of one table that some roots own."""
+
+    def __init__(self, table: Table, roots: Iterable[bytes]) -> None:
+        self.table = table
+        self._rows = RowCodec(table)
+        self._many = len(table.key.fields) > len(table.root.key.fields)
+        self.owned: dict[bytes, dict[bytes, Any]] = {root: {} for root in roots}
+
+    def add(self, root: bytes, record: Any) -> None:
+        if record is not None:
+            if not isinstance(record, dict):
+                raise InputError(f"a row is a dict, not {type(record).__name__}")
+            self._add(root, record)
+
+    def stage(self, context: Context, ticket: int, view: View) -> Staged:
+        """Store whatever must come before the rows, and return them."""
+        rows = {row: cells for owned in self.owned.values() for row, cells in owned.items()}
+        if not self._many:
+            return Staged(rows | self._vacant(), ticket, {})
+        given_up, outdated = self._claim(context.state, ticket)
+        rows |= {row: {} for keys in given_up.values() for row in keys}
+        return Staged(rows, ticket, outdated)
+
+    def _claim(self, state: State, ticket: int) -> tuple[dict[bytes, set[bytes]], Garbage]:
+        """Return the keys that each root has given up, and the claims that named them."""
+        start = CLAIM.join(self.table.name)
+        claims = {start + root: pack(list(owned)) for root, owned in self.owned.items()}
+        given_up, outdated = claim(state, claims, ticket, _unpack_keys)
+        return {row[CLAIM.root]: keys for row, keys in given_up.items()}, outdated
+
+    def _add(self, root: bytes, record: Record) -> None:
+        key, root_key = self.table.key, self.table.root.key
+        start = packed = key.of(record)
+        if self._many:
+            start = pack(key.decode(packed)[: len(root_key.fields)])
+        if start != root:
+            raise InputError(f"the row's key ({key.describe(packed)}) must begin with the root's")
+        if (row := self._rows.key(packed)) in (owned := self.owned[root]):
+            raise InputError(f"two rows have the key {key.describe(packed)}")
+        owned[row] = self._rows.cells(record)
+
+    def _vacant(self) -> dict[bytes, Cells]:
+        rows: dict[bytes, Cells] = {}
+        for root, owned in self.owned.items():
+            if not owned:
+                with suppress(InputError):  # a key that no row can have leaves none to remove
+                    rows[self._rows.key(root)] = {}
+        return rows

@@ -1,0 +1,280 @@
+"""The write path: absorb, find roots, build, write, next layer, prune."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from functools import partial
+from itertools import islice
+from operator import attrgetter
+from typing import Any, Protocol, TypeVar
+
+from tidemill.core.builder import Builder, Page
+from tidemill.core.context import Context
+from tidemill.core.events.intake import Intake
+from tidemill.core.pending import Pending, Roots, affected, merged
+from tidemill.core.runner import Watch
+from tidemill.core.sink import TableSinks
+from tidemill.formats.decoder import FULL_ROWS
+from tidemill.model.change import EVERY_KEY, PARTIAL, TOMBSTONE, Change, collapse, ticket_version
+from tidemill.model.errors import InputError
+from tidemill.model.job import Chain, Job
+from tidemill.model.records import pack
+from tidemill.model.schemas import Table
+from tidemill.model.settings import Tuning
+from tidemill.state.batches import BatchMarker
+from tidemill.state.cache import Cache, renew_tokens
+from tidemill.state.fanouts import FanOuts
+from tidemill.state.keys import after
+from tidemill.state.layout import STAMP
+from tidemill.state.mirror import accepted, newest
+from tidemill.state.rows import RowCodec
+from tidemill.state.state import Garbage, View
+from tidemill.state.values import PatchLetter
+from tidemill.stores import Cells, Store
+
+T = TypeVar("T")
+R = TypeVar("R")
+ROOTS_AT_ONCE = 200_000
+
+
+class Helpers(Protocol):
+    """Writers in other processes. The runtime's process pool is the one implementation."""
+
+    def spread(
+        self,
+        writer: "Writer",
+        call: Callable[["Writer", T], R],
+        items: Sequence[T],
+        aside: bool = False,
+    ) -> list[R]:
+        """Call for each item, on this writer or on another. `aside` prefers another."""
+
+
+class Writer:
+    """Turns changes into output rows. Each thread of a worker, and each task, has one.
+
+    Any number of writers may apply any changes at once, late or twice, and die at any point. Once
+    every change has been through a call of `apply` that returned, the tables are right.
+    docs/protocol.md gives the reasons. The public methods stand in the order in which they run.
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        store: Store,
+        tuning: Tuning,
+        cache: Cache | None = None,
+        *,
+        helpers: Helpers | None = None,
+        worker: str = "",
+        quiet_until: int = 0,
+        watch: Watch | None = None,
+    ) -> None:
+        self._cache = cache or Cache(tuning.cache_mb)
+        self.context = context = Context(job, store, tuning, self._cache, quiet_until)
+        self.state, self.mirror, self.counts = context.state, context.mirror, context.counts
+        self.fanouts = FanOuts(self.state, self.build_roots, worker)
+        self._job, self._tuning, self._helpers = job, tuning, helpers
+        self._builder, self._intake = Builder(context, watch), Intake(context)
+        self._batch, self._sinks = BatchMarker(self.state), TableSinks(self.state, tuning)
+        reads = (read for chain in job.chains.values() for read in chain.reads)
+        self._looked_up = {read.source for read in reads if not (read.children or read.own)}
+        self._last_view: View | None = None
+
+    def apply(
+        self, changes: Iterable[Change], await_earlier: Callable[[], None] = lambda: None
+    ) -> None:
+        """Return once every row that these changes affect is written, or left to a fan-out.
+
+        `await_earlier` returns when other threads have written the changes that came before.
+        """
+        view, changes = self._view(), list(changes)
+        lowest = {name: floor[STAMP.version] for name, floor in view.floors.items()}
+        counts = Counter(map(attrgetter("source"), changes))
+        changes = [c for c in changes if c.version >= lowest[c.source]]
+        stale = counts.total() - len(changes)
+        truncates = [change for change in changes if change.key == EVERY_KEY]
+        with self._batch.in_progress():
+            changes = self.admit([c for c in changes if c.key != EVERY_KEY])
+            absorb = partial(Writer.absorb, view=view)
+            pending = merged(self._each(absorb, _pieces(changes, self._tuning.page_rows)))
+            del changes  # the mirrors have them now, and building needs the memory
+            self.propagate(pending)
+            for change in truncates:
+                self._truncate(change, view.generation)
+        if pending.patches:
+            await_earlier()
+            self._reject_patches(pending.patches, view.generation)
+        self.counts.update(changes=counts.total(), stale=stale)
+        self.counts.update({f"from:{source}": number for source, number in counts.items()})
+
+    def admit(self, changes: list[Change]) -> list[Change]:
+        """Log events for their windows, and return the changes that the mirrors should get."""
+        return collapse(self._intake.take(changes) if self._job.events and changes else changes)
+
+    def absorb(self, changes: list[Change], view: View | None = None) -> Pending:
+        """Write changes to the mirrors and their indexes."""
+        generation, floors, *_ = view or self._view()
+        latest = self.mirror.write(changes, generation)
+        looked_up = {row: c.source for row, c in latest.items() if c.source in self._looked_up}
+        token = renew_tokens(self.state, looked_up)
+        # Reading back shows the versions that others wrote, and so the parents that a child left.
+        rows = self.state.get(latest)
+        self._cache.keep({r: (floors[s], token, rows.get(r)) for r, s in looked_up.items()})
+        garbage, parents = self.mirror.index(
+            ((latest[row].source, latest[row].key, cells) for row, cells in rows.items()), floors
+        )
+        keys: dict[Any, dict[bytes, str]] = defaultdict(dict)
+        for change in latest.values():
+            keys[change.source, None][change.key] = change.place
+        for (source, fields, parent), key in parents.items():
+            keys[source, fields][parent] = keys[source, None][key]
+        return Pending(len(changes), keys, [garbage], _lacking(latest, rows, floors))
+
+    def propagate(self, pending: Pending) -> None:
+        """Build and write all that follows from some absorbed changes, layer by layer, and prune.
+
+        The newest work goes first, so that only one share of each layer is in memory.
+        """
+        work = [(pending, self.find_roots(pending))]
+        while work:
+            pending, shares = work[-1]
+            if pages := next(shares, None):
+                next_layer = merged(self._each(Writer.build, pages))
+                work.append((next_layer, self.find_roots(next_layer)))
+            else:
+                self.prune(pending)
+                work.pop()
+
+    def find_roots(self, pending: Pending) -> Iterator[list[tuple[str, Roots]]]:
+        """Yield the roots that changes reach, as lists of (source, a page of its roots)."""
+        for source, chain in self._job.chains.items():
+            found = affected(self.context, chain, pending, self.fanouts)
+            while roots := dict(islice(found, ROOTS_AT_ONCE)):
+                yield self._pages(source, roots)
+
+    def build(self, page: tuple[str, Roots]) -> Pending:
+        """Work a page of roots out under a new ticket, and write its rows."""
+        source, roots = page
+        read = partial(self._builder.read_roots, source, roots)
+        return self._write_page(source, self._builder.build(self._job.chains[source], read, roots))
+
+    def write(self, table: Table, rows: Mapping[bytes, Cells], ticket: int) -> Pending:
+        """Set whole rows: in the store, in the table's sinks, and in the next layer's mirror."""
+        self.state.store.replace(table.name, rows, ticket)
+        self.counts["written"] += sum(map(bool, rows.values()))
+        if rows and table.sinks and not self._view().is_scratch:
+            self._sinks.write(table, rows, ticket)
+        if rows and (source := self._job.sources.get(table.name)) and source.is_table:
+            return self.absorb(_as_changes(table, rows, ticket_version(self._job.epoch, ticket)))
+        return Pending()
+
+    def prune(self, pending: Pending) -> None:
+        """Remove old versions and claims.
+
+        A dump calls this in place of `propagate` where a later pass builds every root anyway.
+        """
+        self._each(Writer._delete, list(filter(None, pending.garbage)))
+
+    def build_roots(self, source: str, roots: Mapping[bytes, str]) -> None:
+        """Build roots that no change led to just now, as for a fan-out or a repair."""
+        for page in self._pages(source, roots):
+            self.propagate(merged(self._each(Writer.build, [page], aside=True)))
+
+    def build_range(self, chain: Chain, start: bytes, stop: bytes) -> Iterator[Pending]:
+        """Build the roots in a range of mirror keys. The caller propagates or prunes each page."""
+        scan = partial(self.state.scan, limit=self._tuning.page_rows)
+        while (page := self._builder.build(chain, partial(scan, start, stop), {})).roots:
+            start, pending = max(page.roots) + b"\0", self._write_page(chain.root.name, page)
+            del page  # or two pages would be in memory at once
+            yield pending
+
+    def finish(self) -> None:
+        """Work off every fan-out that is owed now."""
+        for _ in self._job.levels:  # a fan-out may leave another in the next layer
+            self.fanouts.finish(self._tuning.page_rows)
+
+    def close(self) -> None:
+        with closing(self._batch), closing(self._sinks):
+            self._builder.close()
+
+    def _view(self) -> View:
+        """Each build reads it afresh, which is soon enough: absorbing twice does no harm."""
+        self._last_view = self._last_view or self.state.view()
+        return self._last_view
+
+    def _each(
+        self, call: Callable[["Writer", T], R], items: Sequence[T], aside: bool = False
+    ) -> list[R]:
+        if self._helpers and (aside or len(items) > 1):
+            return self._helpers.spread(self, call, items, aside)
+        return [call(self, item) for item in items]
+
+    def _pages(self, source: str, roots: Mapping[bytes, str]) -> list[tuple[str, Roots]]:
+        pages = _pieces(sorted(roots), self._tuning.page_rows)
+        return [(source, {key: roots[key] for key in keys}) for keys in pages]
+
+    def _write_page(self, source: str, page: Page) -> Pending:
+        self._last_view, built = page.view, (key for o in page.outputs for key in o.owned)
+        parts = [Pending(garbage=[self.context.letters.of_roots(source, built)])]
+        for output in page.outputs:
+            rows, ticket, claims = output.stage(self.context, page.ticket, page.view)
+            parts += self.write(output.table, rows, ticket), Pending(garbage=[claims])
+        self.counts["built"] += len(page.roots)
+        return merged(parts)
+
+    def _delete(self, garbage: Garbage) -> None:
+        self.state.delete(garbage)
+
+    def _reject_patches(self, patches: dict[bytes, Change], generation: bytes) -> None:
+        for change in _lacking(patches, self.state.get(patches), self.state.floors()).values():
+            problem = (
+                f"{change.source} {self._job.sources[change.source].key.describe(change.key)}: the "
+                "change leaves fields out, and the store has no row to take them from. Run "
+                f"`tidemill full` first, or set {FULL_ROWS}"
+            )
+            letter = PatchLetter(change.place, "mirror", problem, change, generation)
+            self.context.reject(letter, InputError(f"{change.place}: {problem}"))
+
+    def _truncate(self, change: Change, generation: bytes) -> None:
+        name = change.source
+        if self._job.sources[name].options.on_truncate == "stop":
+            raise InputError(
+                f"{change.place}: {name} was truncated: set `on_truncate: delete` on the source, "
+                "or run `tidemill full --allow-deletes` on a new snapshot"
+            )
+        self.state.raise_floors(generation + change.version, [name])
+        for root, chain in self._job.chains.items():
+            if name in (root, *(read.source for read in chain.reads)):
+                start = self.mirror.prefixes[root]
+                for pending in self.build_range(chain, start, after(start)):
+                    self.propagate(pending)
+
+
+def _pieces(items: list[T], size: int) -> list[list[T]]:
+    return [items[at : at + size] for at in range(0, len(items), size)]
+
+
+def _as_changes(table: Table, rows: Mapping[bytes, Cells], at: bytes) -> list[Change]:
+    """Each is read back from its cells, so a later layer sees just what a client would."""
+    codec = RowCodec(table)
+    return [
+        Change(table.name, key, at, pack(codec.record(row, cells)) if cells else TOMBSTONE, "")
+        for row, cells in rows.items()
+        if (key := codec.packed(row, table.key))
+    ]
+
+
+def _lacking(
+    changes: Mapping[bytes, Change], rows: Mapping[bytes, Cells], floors: Mapping[str, bytes]
+) -> dict[bytes, Change]:
+    """Return the patches that are the newest in their rows, and do not add up to a record."""
+    return {
+        row: change
+        for row, change in changes.items()
+        if change.value.startswith(PARTIAL)
+        and (cells := accepted(rows.get(row, {}), floors[change.source]))
+        and max(cells) >= floors[change.source]
+        and cells[max(cells)]
+        and not newest(cells, floors[change.source])
+    }

@@ -1,1 +1,0 @@
-"""Draft a job from a snapshot folder."""

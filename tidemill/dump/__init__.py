@@ -1,1 +1,0 @@
-"""Full dumps and rebuilds, as passes of tasks that need no shuffle."""

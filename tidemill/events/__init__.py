@@ -1,1 +1,0 @@
-"""What happens by the clock: windows, rules, alerts and expiry."""

@@ -1,0 +1,1 @@
+"""Types, records, changes and the checked job. It knows nothing of YAML or of stores."""

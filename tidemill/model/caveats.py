@@ -1,0 +1,29 @@
+"""Where a job asks for something that a replay cannot reproduce."""
+
+from tidemill.model.job import Job, Step
+
+
+def is_unfollowed(step: Step) -> bool:
+    return not step.read.follow if step.read else step.use == "hbase_get"
+
+
+def caveats(job: Job) -> list[str]:
+    found = []
+    for step in (step for chain in job.chains.values() for step in chain.steps):
+        if step.read and is_unfollowed(step):
+            found.append(
+                f"step {step.name!r} reads {step.read.source} as it is at the time: there is "
+                "parity only while that stays the same, or with `follow: true`"
+            )
+        elif is_unfollowed(step):
+            found.append(
+                f"step {step.name!r} reads another system's table: there is parity only while that "
+                "stays the same"
+            )
+    for name, source in job.events.items():
+        if source.options.keep and not source.options.arrived:
+            found.append(
+                f"{name} has `keep` and no `arrived`: there is parity only while no event comes "
+                "later than `keep`, since a stream drops it and a replay cannot tell"
+            )
+    return found

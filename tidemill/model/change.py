@@ -1,0 +1,171 @@
+"""A change to one row of a source, and the version that orders it."""
+
+import hashlib
+import re
+import struct
+import zlib
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from datetime import timedelta
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import msgspec
+
+from tidemill.model.errors import InputError
+from tidemill.model.limits import MAX_RECORD_BYTES, TOO_LARGE
+from tidemill.model.records import pack
+from tidemill.model.schemas import EVENT_ID, SourceSchema
+from tidemill.model.times import END_OF_TIME, from_ms, time_text, to_ms
+from tidemill.model.types import EPOCH, TYPES
+
+Position = tuple[int, int, int]
+"""A place in the upstream log: (binlog number, offset, row), (0, LSN, 0) or (ms, message, row)."""
+
+EXAMPLES = {"binlog": "mysql-bin.000007:4", "lsn": "16/B374D848", "time": "2020-07-17T10:00:00Z"}
+
+_VERSION = struct.Struct(">HQQIQ")
+VERSION_BYTES = _VERSION.size
+# A snapshot's position is that of the first change it lacks, so a change beats any run there.
+AFTER_EVERY_RUN = (1 << 64) - 1
+TOOLS_SNAPSHOT = AFTER_EVERY_RUN - 2
+"""The run of a row that a capture tool read, and did not see change."""
+TOMBSTONE = b""
+PARTIAL = b"\xc1"
+"""Begins a value that holds only some fields. No packed record begins with it."""
+EVERY_KEY = b""
+"""The key of a truncate."""
+
+
+class Version(NamedTuple):
+    """What orders the changes to one row. Packed, it sorts as its parts do."""
+
+    epoch: int
+    position: Position
+    run: int
+    """The ticket of the dump that loaded the row, or AFTER_EVERY_RUN for a change from a log."""
+
+
+class Change(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    source: str
+    key: bytes
+    version: bytes
+    value: bytes
+    """The packed record, or TOMBSTONE."""
+    place: str
+    """Where it was read, for messages: a file and line, or a partition and offset."""
+
+
+def upsert(source: SourceSchema, raw: Mapping[str, Any], version: bytes, place: str = "") -> Change:
+    if (value := source.pack_plain(raw)) and len(value) <= MAX_RECORD_BYTES:
+        return Change(source.name, source.key.of(raw), version, value, place)
+    record = source.read(raw)
+    return Change(source.name, source.key.of(record), version, _packed(record), place)
+
+
+def patch(source: SourceSchema, raw: Mapping[str, Any], version: bytes, place: str = "") -> Change:
+    """Change the fields that `raw` has, and keep the others."""
+    record = {field: value for field, value in source.read(raw).items() if field in raw}
+    return Change(source.name, source.key.of(record), version, PARTIAL + _packed(record), place)
+
+
+def event(
+    source: SourceSchema, raw: Mapping[str, Any], epoch: int, place: str = "", arrived_ms: int = 0
+) -> Change:
+    """Of two events with one id, the first to arrive has the higher version."""
+    options, record = source.options, source.read(raw)
+    if (time := record[options.time or ""]) is None:
+        raise InputError(f"the event lacks its time, {options.time!r}")
+    if not (options.id or ((options.pairs or options.pattern) and record[EVENT_ID])):
+        content = [record[field] for field in source.declared if field != options.arrived]
+        record[EVENT_ID] = hashlib.blake2b(_packed({"": content}), digest_size=16).hexdigest()
+    if options.arrived and record[options.arrived] is None:
+        ms = arrived_ms or to_ms(time)
+        record[options.arrived] = ms if source.types[options.arrived].python is int else from_ms(ms)
+    happened, arrived = source.times(record)
+    if not (0 <= happened < END_OF_TIME and 0 <= arrived < END_OF_TIME):
+        raise InputError("an event's times lie between 1970 and 9999; an int counts milliseconds")
+    value = _packed(record)
+    at = _VERSION.pack(epoch, END_OF_TIME - arrived, 0, zlib.crc32(value), AFTER_EVERY_RUN)
+    return Change(source.name, source.key.of(record), at, value, place)
+
+
+def arrival(change: Change) -> int:
+    """Return when an event arrived."""
+    return END_OF_TIME - split_version(change.version).position[0]
+
+
+def ticket_version(epoch: int, ticket: int, expires: bool = False) -> bytes:
+    """The version of a row that no log orders. An expiry beats all repeats of its event."""
+    return version(epoch, (END_OF_TIME + 1 if expires else 0, ticket, 0))
+
+
+def _packed(record: Mapping[str, Any]) -> bytes:
+    try:
+        value = pack(record)
+    except (OverflowError, UnicodeError) as error:
+        raise InputError(f"the record cannot be stored: {error}") from None
+    if len(value) > MAX_RECORD_BYTES:
+        raise InputError(TOO_LARGE)
+    return value
+
+
+def delete(source: SourceSchema, raw: Mapping[str, Any], version: bytes, place: str = "") -> Change:
+    return Change(source.name, source.key.of(raw), version, TOMBSTONE, place)
+
+
+def collapse(changes: Iterable[Change]) -> list[Change]:
+    """Leave out each change that a later one replaces. The rest come by row, oldest first."""
+    kept: list[Change] = []
+    for change in sorted(changes, key=attrgetter("source", "key", "version")):
+        if not change.value.startswith(PARTIAL):
+            while kept and kept[-1].key == change.key and kept[-1].source == change.source:
+                kept.pop()
+        kept.append(change)
+    return kept
+
+
+def version(epoch: int, position: Position, run: int = AFTER_EVERY_RUN) -> bytes:
+    """Return bytes that sort as the changes happened. Only a snapshot has a `run`."""
+    try:
+        return _VERSION.pack(epoch, *position, run)
+    except struct.error:
+        raise InputError(f"{position} is not a position in a log") from None
+
+
+def snapshot_version(epoch: int, position: Position) -> bytes:
+    """Return a version above that of every dump at this position, and below every change there."""
+    return version(epoch, position, AFTER_EVERY_RUN - 1)
+
+
+def just_above(version: bytes) -> bytes:
+    """Return the version of a dump's record that was replayed. Runs are even, so no dump has it."""
+    return version and (int.from_bytes(version) | 1).to_bytes(len(version))
+
+
+def split_version(version: bytes) -> Version:
+    epoch, number, offset, row, run = _VERSION.unpack(version)
+    return Version(epoch, (number, offset, row), run)
+
+
+def parse_position(text: str | int, kind: str) -> Position:
+    """Read a position of the kind that the job's `versions` asks for, or a plain number."""
+    counter, text = isinstance(text, int) or kind != "time", str(text).strip()
+    if kind == "time":
+        with suppress(ValueError, OverflowError):
+            if (moment := TYPES["timestamp"].convert(text)) and moment > EPOCH:
+                return (moment - EPOCH) // timedelta(milliseconds=1), 0, 0
+    if kind == "binlog" and (match := re.fullmatch(r".*\.(\d+):(\d+)(?::(\d+))?", text)):
+        return int(match[1]), int(match[2]), int(match[3] or 0)
+    if kind == "lsn" and (match := re.fullmatch(r"([0-9A-F]{1,8})/([0-9A-F]{1,8})", text, re.I)):
+        return 0, int(match[1], 16) << 32 | int(match[2], 16), 0
+    if text == "0" or (counter and re.fullmatch(r"\d{1,20}", text)):
+        return 0, int(text), 0
+    raise InputError(f"{text[:80]!r} is not a {kind} position, such as {EXAMPLES[kind]}")
+
+
+def describe_position(position: Position, kind: str) -> str:
+    number, offset, _ = position
+    if number and kind == "time":
+        return time_text(number)
+    return f"binlog {number}, offset {offset}" if number else str(offset)

@@ -1,0 +1,56 @@
+"""The errors that Tidemill raises. Each message is complete, and is shown without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class TidemillError(Exception):
+    """Something that the user can put right."""
+
+
+class JobError(TidemillError):
+    """Mistakes in a job or a profile, one to a line."""
+
+
+class InputError(TidemillError):
+    """A record or a file that cannot be read."""
+
+
+class StoreError(TidemillError):
+    """The store refused a call, or stayed out of reach."""
+
+
+class DamagedRow(TidemillError):
+    """A stored row does not fit its table's fields."""
+
+
+class NeedsDump(TidemillError):
+    """The job reads something that only a full dump can load."""
+
+
+class TakenOver(TidemillError):
+    """Another version of the job now owns the store."""
+
+
+class StepError(TidemillError):
+    """A step failed on the row of `source` that has `key`."""
+
+    def __init__(self, message: str, source: str = "", key: bytes = b"", step: str = "") -> None:
+        super().__init__(message)
+        self.source = source
+        self.key = key
+        self.step = step
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> str:
+    """Say that a name is unknown, with the likeliest one or else all of them."""
+    choices = {choice.lower(): choice for choice in sorted(known)}
+    if close := difflib.get_close_matches(str(name).lower(), choices, n=1):
+        hint = f"did you mean {choices[close[0]]!r}?"
+    else:
+        hint = f"choose from {', '.join(choices.values())}" if choices else "there are none"
+    return f"no {kind} named {name!r}; {hint}"
+
+
+class Stopped(TidemillError):
+    """The driver asked for the work to end."""

@@ -1,0 +1,68 @@
+"""A job as boxes and arrows, for Mermaid and for the console."""
+
+from typing import Literal
+
+import msgspec
+
+from tidemill.model.job import Job, Rule, Window
+
+
+class Box(msgspec.Struct, frozen=True):
+    id: str
+    kind: Literal["source", "step", "table", "variable", "rule"]
+    name: str
+    use: str = ""
+    label: str = ""
+    """Its name in the metrics."""
+
+
+class Arrow(msgspec.Struct, frozen=True):
+    start: str
+    end: str
+    is_read: bool = False
+
+
+class Graph(msgspec.Struct, frozen=True):
+    boxes: list[Box]
+    arrows: list[Arrow]
+
+
+def graph(job: Job) -> Graph:
+    # Numbered, since a name such as `end` means something to Mermaid.
+    tables = {name: f"table{n}" for n, name in enumerate(job.tables)}
+    sources = tables | {name: f"source{n}" for n, name in enumerate(job.inputs)}
+    boxes = {sources[name]: Box(sources[name], "source", name, label=name) for name in job.inputs}
+    for name, id in tables.items():
+        if isinstance(job.nodes.get(name), Rule) or name in job.absences:
+            boxes[id] = Box(id, "rule", name, label=name)
+        else:
+            boxes[id] = Box(id, "variable" if name in job.nodes else "table", name, label=name)
+    arrows: list[Arrow] = []
+    for root, chain in job.chains.items():
+        makers = {root: sources[root]}
+        for n, step in enumerate(chain.steps):
+            id = tables[step.name] if step.is_implied else f"{sources[root]}_step{n}"
+            box = boxes.get(id) or Box(id, "step", step.name, step.use)
+            boxes[id] = msgspec.structs.replace(box, label=chain.label(step))
+            arrows += [Arrow(makers[name], id) for name in step.inputs]
+            if step.read:
+                arrows.append(Arrow(sources[step.read.source], id, is_read=True))
+            if step.table:
+                arrows.append(Arrow(id, tables[step.table]))
+            makers |= dict.fromkeys(step.outputs, id)
+    for name, timed in job.nodes.items():
+        starts = [sources[timed.log.source.name]] if isinstance(timed, Window) else []
+        starts += (tables[read] for read in dict(timed.reads) if read in tables)
+        arrows += [Arrow(start, tables[name]) for start in starts]
+    late = (name for name in job.events if f"{name}_late" in tables)
+    arrows += [Arrow(sources[name], tables[f"{name}_late"]) for name in late]
+    return Graph(
+        [*boxes.values()], [each for each in dict.fromkeys(arrows) if each.start != each.end]
+    )
+
+
+def mermaid(job: Job) -> str:
+    shapes, drawn = {"source": '[("{0}")]', "step": '("{0}<br>{1}")'}, graph(job)
+    lines = [b.id + shapes.get(b.kind, '[["{0}"]]').format(b.name, b.use) for b in drawn.boxes]
+    lines += [f"{a.start} {'-.->' if a.is_read else '-->'} {a.end}" for a in drawn.arrows]
+    return "\n    ".join(["flowchart LR", *lines])

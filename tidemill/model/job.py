@@ -1,0 +1,197 @@
+"""A job that has passed its checks."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from tidemill.model.aggregates import Aggregates
+from tidemill.model.errors import TidemillError, unknown
+from tidemill.model.executor import Executor
+from tidemill.model.expression import Expression
+from tidemill.model.records import Key, Record
+from tidemill.model.schemas import SourceSchema, Table
+from tidemill.model.spec import AbsenceSpec, Pace, ReceiverSpec, RuleSpec
+from tidemill.model.wiring import Read
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    use: str
+    create: Callable[[], Executor]
+    params: dict[str, Any]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    many: bool
+    """It may give several results for one record."""
+    depths: tuple[int, ...]
+    """For each input, how many such steps lie above it."""
+    round: int
+    """How many store reads lie above it. The reads of one round share their store calls."""
+    read: Read | None
+    table: str | None
+    pace: Pace | None
+    """Set if the executor is async."""
+
+    @property
+    def is_implied(self) -> bool:
+        """It is part of a total or a rule, and has its name. No job file can spell its output."""
+        return "\0" in self.outputs[0]
+
+
+@dataclass(frozen=True)
+class Chain:
+    root: SourceSchema
+    steps: tuple[Step, ...]
+    """Each comes after the steps that feed it."""
+
+    @property
+    def reads(self) -> list[Read]:
+        return list(dict.fromkeys(step.read for step in self.steps if step.read))
+
+    def label(self, step: Step) -> str:
+        """Name a step among those of all chains."""
+        return f"{self.root.name}.{step.name}"
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """Something that is worked out for each key, whenever a window ends."""
+
+    name: str
+    key: Key
+    every: int
+    lateness: int
+    reads: tuple[tuple[str, int], ...]
+    """Each node that it reads, and how far back."""
+
+
+@dataclass(frozen=True, eq=False)
+class Log(Node):
+    """A source's events, by key and period."""
+
+    source: SourceSchema
+    keys: Callable[[Record], list[bytes]]
+
+
+@dataclass(frozen=True, eq=False)
+class Window(Node):
+    log: Log
+    size: int
+    where: Expression | None
+    values: Aggregates
+
+
+@dataclass(frozen=True)
+class Reference:
+    text: str
+    variable: str
+    back: int
+    field: str
+    default: int | None
+    """Its value where the variable has no row."""
+
+
+@dataclass(frozen=True, eq=False)
+class Formula(Node):
+    references: Mapping[str, Reference]
+    """By the names that stand for them in the expressions."""
+    values: Mapping[str, Expression]
+
+
+@dataclass(frozen=True, eq=False)
+class Rule(Formula):
+    options: RuleSpec
+    digest: str
+
+    @property
+    def memory(self) -> int:
+        """How far back its hits and alerts still matter."""
+        return max(self.options.within or 0, self.options.cooldown)
+
+
+@dataclass(frozen=True, eq=False)
+class Absence:
+    name: str
+    options: AbsenceSpec
+    digest: str
+    lateness: int
+    chain: Chain
+    """Gives an alert for each root that nothing has followed so far."""
+
+
+@dataclass(frozen=True)
+class Job:
+    path: Path
+    name: str
+    position_kind: str
+    """The job file's `versions`: `binlog`, `lsn` or `time`."""
+    epoch: int
+    sources: dict[str, SourceSchema]
+    """The declared ones, and the tables that serve as sources."""
+    tables: dict[str, Table]
+    chains: dict[str, Chain]
+    logic: str
+    """A digest of everything that decides the output: the file, its modules and its data files."""
+    files: dict[Path, int]
+    """Each with the time at which it was last written."""
+    imports: frozenset[str]
+    """The top-level modules from elsewhere that its executors come from or import."""
+    levels: list[list[str]] = field(default_factory=list)
+    """The roots of the chains. A chain reads only what those of earlier levels write."""
+    shards: int = 1
+    nodes: dict[str, Node] = field(default_factory=dict)
+    """Each comes after those that it reads."""
+    absences: dict[str, Absence] = field(default_factory=dict)
+    receivers: dict[str, ReceiverSpec] = field(default_factory=dict)
+
+    @cached_property
+    def inputs(self) -> dict[str, SourceSchema]:
+        return {name: source for name, source in self.sources.items() if not source.is_table}
+
+    @cached_property
+    def events(self) -> dict[str, SourceSchema]:
+        return {name: source for name, source in self.inputs.items() if source.is_event}
+
+    @cached_property
+    def captured(self) -> dict[str, SourceSchema]:
+        """The sources that have a snapshot and a log of changes."""
+        return {n: s for n, s in self.inputs.items() if not (s.is_event or s.options.poll)}
+
+    @cached_property
+    def mirrored(self) -> set[str]:
+        """Events that only variables read need no mirror."""
+        read = {read.source for chain in self.chains.values() for read in chain.reads}
+        return (self.sources.keys() - self.events.keys()) | self.chains.keys() | read
+
+    @property
+    def is_timed(self) -> bool:
+        return bool(self.events or self.absences)
+
+    @property
+    def is_flat(self) -> bool:
+        """Each row follows from one root, and from the mirrors of captured sources."""
+        is_grouped = any(table.group for table in self.tables.values())
+        return len(self.captured) == len(self.sources) and not (is_grouped or self.absences)
+
+    @property
+    def indexes(self) -> list[tuple[str, tuple[str, ...]]]:
+        """Each (source, fields) by which some step asks for children."""
+        reads = (read for chain in self.chains.values() for read in chain.reads)
+        return sorted({(read.source, read.fields) for read in reads if read.children})
+
+    def source(self, name: str, events: bool | None = False) -> SourceSchema:
+        """Return a declared source: of events, of rows, or, with None, of either."""
+        if name not in self.inputs:
+            raise TidemillError(unknown("source", name, self.inputs))
+        if events not in (None, self.inputs[name].is_event):
+            remedy = "rows: use upsert" if events else "events: use emit"
+            raise TidemillError(f"{name} is a source of {remedy}")
+        return self.inputs[name]
+
+    def table(self, name: str) -> Table:
+        if name not in self.tables:
+            raise TidemillError(unknown("table", name, self.tables))
+        return self.tables[name]

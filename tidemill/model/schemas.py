@@ -1,0 +1,165 @@
+"""Sources and tables, and what tells their kinds apart."""
+
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import msgspec
+
+from tidemill.model.records import Record, Schema, pack
+from tidemill.model.spec import SourceSpec, Stored
+from tidemill.model.times import to_ms
+from tidemill.model.types import TYPES, Type
+
+EVENT_ID = "event_id"
+"""The field that an event with no `id` of its own gets: a hash of its content."""
+ENTRIES = "entries"
+"""The field of a `newest` table that lists a key's records."""
+
+
+class SourceSchema(Schema):
+    def __init__(self, name: str, spec: SourceSpec, table: "Table | None" = None) -> None:
+        self.is_event, self.is_table = not spec.key, table is not None
+        self.declared = list(spec.fields)
+        hashed = {EVENT_ID: "str"} if self.is_event and not spec.id else {}
+        super().__init__(table.types if table else spec.fields | hashed, _key(spec))
+        self.name = name
+        self.upstream = spec.table or name
+        self.options = spec
+        self.table = table
+        self.origin: str | None = name if self.is_event else None
+        """The source of the events that its rows expire with."""
+        if table and table.is_per_root:
+            self.origin = table.root.origin
+        if self.is_event or table:
+            self.unpack = self._tolerant(self.unpack)
+
+    def times(self, record: Record) -> tuple[int, int]:
+        """Return when it happened, and when it arrived."""
+        time, arrived = record[self.options.time or ""], self.options.arrived
+        return to_ms(time), to_ms(record.get(arrived or "") or time)
+
+    def rank(self, record: Record) -> tuple[int, int]:
+        """Of events with one id the least counts, as in a mirror: the first to arrive."""
+        return self.times(record)[1], -zlib.crc32(pack(record))
+
+    def is_late(self, record: Record) -> bool:
+        time, arrived = self.times(record)
+        return arrived - time > self.options.lateness
+
+    def _tolerant(self, unpack: Callable[[bytes], Record]) -> Callable[[bytes], Record]:
+        """No dump replaces an old event, so it may have the fields of an earlier job file."""
+
+        def tolerant(value: bytes) -> Record:
+            try:
+                return unpack(value)
+            except msgspec.ValidationError:
+                return self.read(msgspec.msgpack.decode(value))
+
+        return tolerant
+
+
+def _key(spec: SourceSpec) -> list[str]:
+    return spec.key or spec.id or [EVENT_ID]
+
+
+@dataclass(frozen=True)
+class Group:
+    """How the records of many roots, which share a key, become one row."""
+
+    tag: bytes
+    """Tells its summaries from those of an earlier definition."""
+    summary: Any
+    """The type of a summary."""
+    start: Callable[[bytes, Sequence[Record]], Any]
+    """Sum up one root's records."""
+    merge: Callable[[Sequence[Any]], Any]
+    finish: Callable[[Any], Record]
+    every: int | None = None
+    """Set if the last field of the key is the start of a period."""
+
+
+class Expiry(NamedTuple):
+    """For a table that no chain writes: a row goes when its time is this long ago."""
+
+    time: str
+    keep: int
+
+
+class Table(Schema):
+    def __init__(
+        self,
+        name: str,
+        spec: Stored,
+        root: SourceSchema,
+        fields: Mapping[str, str | Type],
+        key: Sequence[str],
+        *,
+        group: Group | None = None,
+        is_per_root: bool = False,
+        time: str | None = None,
+        expiry: Expiry | None = None,
+        entry: Schema | None = None,
+    ) -> None:
+        if entry:
+            fields = {field: entry.types[field] for field in key} | {ENTRIES: _entries(entry)}
+        super().__init__(fields, key)
+        self.name = name
+        self.root = root
+        self.layout, self.salt = spec.layout, spec.salt
+        self.sinks = {spec.redis: "redis"} if spec.redis else {}
+        """Each URL that gets the rows as they are written, with the name of its connector."""
+        self.sinks |= {spec.publish: spec.publish.partition("://")[0]} if spec.publish else {}
+        self.group = group
+        self.is_per_root = is_per_root
+        self.time = time
+        self.expiry = expiry
+        self.entry = entry
+        """Set for a `newest` table: the fields of each record in its list."""
+
+    @cached_property
+    def as_source(self) -> SourceSchema:
+        time = self.root.options.time if self.is_per_root else self.time
+        spec = SourceSpec.model_construct(
+            fields={}, key=list(self.key.fields), time=time if time in self.types else None
+        )
+        return SourceSchema(self.name, spec, self)
+
+
+def _entries(entry: Schema) -> Type:
+    def convert(records: Any) -> list[Record]:
+        return list(map(entry.read, records))
+
+    return replace(TYPES["json"], name="list", python=list[entry.typed], convert=convert)  # type: ignore[name-defined]
+
+
+def newest(
+    entry: Schema, root: SourceSchema, time: str, count: int, sub_key: Sequence[str]
+) -> Group:
+    """The latest records, by time and then by their roots' keys."""
+    order = itemgetter(0, 1, 2)
+
+    def start(key: bytes, records: Sequence[Record]) -> Any:
+        typed = (entry.read(record) for record in records)
+        ranked = [
+            (to_ms(record[time]), root.key.decode(key), number, record)
+            for number, record in enumerate(typed)
+            if record[time] is not None
+        ]
+        return merge([ranked])
+
+    def merge(summaries: Sequence[Any]) -> Any:
+        ranked = sorted((each for one in summaries for each in one), key=order, reverse=True)
+        if sub_key:
+            latest = {tuple(each[3][field] for field in sub_key): each for each in reversed(ranked)}
+            ranked = sorted(latest.values(), key=order, reverse=True)
+        return ranked[:count]
+
+    def finish(summary: Any) -> Record:
+        return {ENTRIES: [each[3] for each in summary]}
+
+    summary = list[tuple[int, tuple[root.key.classes], int, entry.typed]]  # type: ignore[name-defined]
+    return Group(b"", summary, start, merge, finish)

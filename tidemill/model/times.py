@@ -1,0 +1,45 @@
+"""Moments and spans, as milliseconds."""
+
+import re
+import time
+from datetime import UTC, date, datetime, timedelta
+
+from tidemill.model.types import EPOCH
+
+UNITS = {"ms": 1, "s": 1000, "m": 60_000, "h": 3_600_000, "d": 86_400_000, "w": 604_800_000}
+END_OF_TIME = 253_402_300_800_000
+"""The year 10000."""
+MILLISECOND = timedelta(milliseconds=1)
+
+
+def now_ms() -> int:
+    return time.time_ns() // 1_000_000
+
+
+def to_ms(moment: int | date) -> int:
+    if isinstance(moment, int):
+        return moment
+    if not isinstance(moment, datetime):
+        moment = datetime(moment.year, moment.month, moment.day, tzinfo=UTC)
+    return (moment - EPOCH) // MILLISECOND
+
+
+def from_ms(ms: int) -> datetime:
+    return EPOCH + ms * MILLISECOND
+
+
+def time_text(ms: int) -> str:
+    return f"{from_ms(ms):%Y-%m-%dT%H:%M:%SZ}"
+
+
+def parse_span(text: object) -> int:
+    if text == 0:
+        return 0
+    if not (match := re.fullmatch(r"(\d{1,6}) ?(ms|[smhdw])", str(text))):
+        raise ValueError(f"{text!r} is not a span of time: write it as in 30s, 5m, 2h or 7d")
+    return int(match[1]) * UNITS[match[2]]
+
+
+def span_text(ms: int) -> str:
+    unit = next(unit for unit in ("d", "h", "m", "s", "ms") if ms % UNITS[unit] == 0)
+    return f"{ms // UNITS[unit]}{unit}"

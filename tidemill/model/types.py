@@ -1,0 +1,212 @@
+"""The types of a field: how each is read from input, and written as the text of a cell."""
+
+import base64
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from datetime import UTC, date, datetime, timedelta
+from decimal import Context, Decimal, Inexact, InvalidOperation
+from functools import cache, partial
+from typing import Any
+
+import msgspec
+
+from tidemill.model.errors import unknown
+from tidemill.model.limits import MAX_NESTING
+
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
+MAX_DIGITS = 1000
+WHOLE = re.compile(r"\s*([-+]?\d{1,20})(?:\.00?)?\s*")
+TRUTH = dict.fromkeys(("true", "t", "yes", "y", "1"), True)
+TRUTH |= dict.fromkeys(("false", "f", "no", "n", "0"), False)
+
+EXACT = Context(prec=2 * MAX_DIGITS, traps=[Inexact, InvalidOperation])
+to_json = msgspec.json.Encoder(order="deterministic").encode
+_with_numbers = msgspec.json.Encoder(order="deterministic", decimal_format="number").encode
+
+
+@dataclass(frozen=True)
+class Type:
+    name: str
+    python: Any
+    convert: Callable[[Any], Any]
+    """Turn any spelling of a value into the value, or raise ValueError."""
+    to_text: Callable[[Any], bytes]
+    from_text: Callable[[bytes], Any]
+    plain: type | None = None
+    """Values of exactly this class need no converting."""
+    scale: int | None = None
+
+
+def _decimal(value: Any, scale: int | None = None) -> Decimal:
+    if isinstance(value, bool) or not isinstance(value, str | int | float | Decimal):
+        raise ValueError
+    try:
+        number = Decimal(str(value))
+        if not number.is_finite() or max(abs(number.adjusted()), len(str(number))) > MAX_DIGITS:
+            raise ValueError
+        if scale is not None:
+            number = number.quantize(Decimal(1).scaleb(-scale), context=EXACT)
+        return number or abs(number)
+    except Inexact:
+        raise ValueError(f"it has more than {scale} decimal places") from None
+    except InvalidOperation:
+        raise ValueError(_comma_hint(value)) from None
+
+
+def _comma_hint(value: object) -> str:
+    return "write a decimal point, and no thousands separator" if "," in str(value) else ""
+
+
+def _int(value: Any) -> int:
+    if isinstance(value, str):
+        # A data frame writes 7 as 7.0. But 7.000 may mean 7000, and 1.2E+15 has lost digits.
+        if not (match := WHOLE.fullmatch(value)):
+            raise ValueError
+        return int(match[1])
+    if not isinstance(value, int) and _decimal(value) != int(value):
+        raise ValueError
+    return int(value)
+
+
+def _float(value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, str | int | float | Decimal):
+        raise ValueError
+    try:
+        return float(value)
+    except (ValueError, OverflowError):
+        raise ValueError(_comma_hint(value)) from None
+
+
+def _str(value: Any) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int | Decimal):
+        raise ValueError
+    return f"{_decimal(value):f}" if isinstance(value, Decimal) else str(value)
+
+
+def _bool(value: Any) -> bool:
+    if (truth := TRUTH.get(str(value).strip().lower())) is None:
+        raise ValueError
+    return truth
+
+
+def _bytes(value: Any) -> bytes:
+    if isinstance(value, bytes | bytearray):
+        return bytes(value)
+    try:
+        if value.startswith("\\x"):
+            return bytes.fromhex(value[2:])
+        return base64.b64decode(value, validate=True)
+    except (AttributeError, ValueError):
+        raise ValueError("write it in base64, or as \\x and hex") from None
+
+
+def _moment(text: str) -> datetime | None:
+    text = text.strip()
+    if text.startswith("0000-00-00"):
+        return None
+    try:
+        # Digits alone could be a date or a count since 1970.
+        if text.isdecimal():
+            raise ValueError
+        return datetime.fromisoformat(text.replace("/", "-").replace(" UTC", "Z"))
+    except ValueError:
+        raise ValueError("write it year first, as in 2020-07-17") from None
+
+
+def _date(value: Any) -> date | None:
+    if type(value) is int:
+        return EPOCH.date() + timedelta(days=value)
+    if isinstance(value, str):
+        value = _moment(value)
+    if isinstance(value, datetime):
+        if value.time() != datetime.min.time():
+            raise ValueError("it has a time of day")
+        return value.date()
+    if value is None or isinstance(value, date):
+        return value
+    raise ValueError
+
+
+def _timestamp(value: Any, unit: str | None = None) -> datetime | None:
+    if type(value) is int or (isinstance(value, str) and value.lstrip("-").isdecimal()):
+        if not unit:
+            raise ValueError("declare its unit, as in timestamp(ms) or timestamp(us)")
+        return EPOCH + timedelta(microseconds=_int(value) * NANOSECONDS[unit] // 1000)
+    if isinstance(value, str):
+        value = _moment(value)
+    if value is None:
+        return None
+    if not isinstance(value, datetime):
+        raise ValueError
+    return value.astimezone(UTC) if value.tzinfo else value.replace(tzinfo=UTC)
+
+
+def _json(value: Any) -> Any:
+    # Databases hand a JSON column over as text. Keys are sorted, as they do not all keep the order.
+    try:
+        parsed = msgspec.json.decode(value) if isinstance(value, str) else value
+        text = _with_numbers(parsed)
+        if text.count(b"[") + text.count(b"{") > MAX_NESTING and _is_too_deep([parsed]):
+            raise RecursionError
+        return msgspec.json.decode(text)
+    except RecursionError:
+        raise ValueError(f"it nests deeper than the limit of {MAX_NESTING}") from None
+    except TypeError:
+        raise ValueError from None
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        lists = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [each for inner in lists for each in inner if isinstance(each, dict | list | tuple)]
+    return bool(level)
+
+
+def _bare(value: Any) -> bytes:
+    return to_json(value)[1:-1]
+
+
+def _digits(value: Decimal) -> bytes:
+    return f"{value:f}".encode()
+
+
+TYPES = {
+    kind.name: kind
+    for kind in (
+        Type("int", int, _int, b"%d".__mod__, int, int),
+        Type("float", float, _float, b"%r".__mod__, float, float),
+        Type("decimal", Decimal, _decimal, _digits, lambda text: _decimal(text.decode())),
+        Type("str", str, _str, str.encode, bytes.decode, str),
+        Type("bool", bool, _bool, to_json, lambda text: _bool(text.decode()), bool),
+        Type("bytes", bytes, _bytes, bytes, bytes, bytes),
+        Type("date", date, _date, _bare, lambda text: _date(text.decode()), date),
+        Type("timestamp", datetime, _timestamp, _bare, lambda text: _timestamp(text.decode())),
+        Type("json", Any, _json, to_json, msgspec.json.decode),
+    )
+}
+
+
+@cache
+def parse_type(spelling: str) -> Type:
+    """Read a type's name, or `decimal(SCALE)`, or `timestamp(UNIT)`."""
+    if spelling in TYPES:
+        return TYPES[spelling]
+    if match := re.fullmatch(r"decimal\((\d{1,3})\)", spelling):
+        convert = partial(_decimal, scale=int(match[1]))
+        return replace(TYPES["decimal"], name=spelling, convert=convert, scale=int(match[1]))
+    if match := re.fullmatch(r"timestamp\((s|ms|us|ns)\)", spelling):
+        return replace(
+            TYPES["timestamp"], name=spelling, convert=partial(_timestamp, unit=match[1])
+        )
+    raise ValueError(unknown("type", spelling, [*TYPES, "decimal(2)", "timestamp(ms)"]))
+
+
+def time_text(value: timedelta) -> str:
+    """Spell a database's TIME, which a job declares as str."""
+    minutes, seconds = divmod(abs(value) // timedelta(seconds=1), 60)
+    fraction = f".{abs(value).microseconds:06}".rstrip("0").rstrip(".")
+    sign = "-" if value < timedelta() else ""
+    return f"{sign}{minutes // 60:02}:{minutes % 60:02}:{seconds:02}{fraction}"

@@ -1,0 +1,79 @@
+"""What an executor sees of the job while it is checked."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from tidemill.model.errors import unknown
+from tidemill.model.schemas import SourceSchema, Table
+from tidemill.model.types import Type
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Read:
+    """What a step asks of a source: the row that has a key, or all that have some values."""
+
+    source: str
+    fields: tuple[str, ...]
+    children: bool
+    own: bool
+    """It always asks with the root's own key, so a change finds its root without a link."""
+    follow: bool = True
+    """A change to what it read builds the root again."""
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What is known, before any record flows, of the values under one name."""
+
+    fields: Mapping[str, Type | None] | None = None
+    key: tuple[str, ...] | None = None
+    """Set for rows of a source."""
+    is_root: bool = False
+    """The value is the chain's own row, unchanged."""
+    is_list: bool = False
+    is_broken: bool = False
+    """A mistake above, already reported, hides the shape."""
+
+
+@dataclass
+class Wiring:
+    """One step, as its executor's `wire` sees it. A source or table with mistakes is None."""
+
+    report: Callable[[str, str], None]
+    """Takes the name of an option, and what is wrong with it."""
+    root: str
+    sources: Mapping[str, SourceSchema | None]
+    tables: Mapping[str, Table | None]
+    names: Sequence[str]
+    inputs: Sequence[Shape]
+    params: dict[str, Any]
+    """`wire` may add to these, and `init` gets the result."""
+    read: Read | None = field(default=None, init=False)
+    """If set, `execute` returns keys (a tuple, None, or a list of such), and rows flow on.
+
+    If the executor has a method `found(keys, rows)`, its result flows on in their place.
+    """
+    table: str | None = field(default=None, init=False)
+    """If set, what `execute` returns is written there."""
+
+    def choose(self, option: str, kind: str, known: Mapping[str, T | None]) -> T | None:
+        """Return what the option names."""
+        if self.params[option] not in known:
+            self.report(option, unknown(kind, self.params[option], known))
+        return known.get(self.params[option])
+
+    def require(self, option: str, fields: Iterable[str], known: Iterable[str] | None) -> bool:
+        """Report each of the fields that is known to be absent, and say if all is well."""
+        missing = [] if known is None else [name for name in fields if name not in known]
+        for name in missing:
+            self.report(option, unknown("field", name, known or ()))
+        return not missing
+
+    def record(self, index: int = 0) -> Shape:
+        """Return the shape of an input that must be one record, not a list."""
+        if self.inputs[index].is_list:
+            self.report("input", f"{self.names[index]!r} is a list; pass it through explode first")
+        return self.inputs[index]

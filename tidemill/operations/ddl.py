@@ -1,0 +1,32 @@
+"""Thrift cannot pre-split a table, so these are commands for `hbase shell`."""
+
+from collections.abc import Iterable, Iterator
+
+from tidemill.core.lookups import link_prefix
+from tidemill.model.job import Job
+from tidemill.state.mirror import Mirror
+from tidemill.state.rows import RowCodec
+from tidemill.state.state import State
+from tidemill.stores.memory import MemoryStore
+
+FAMILY = "{NAME => 'd', VERSIONS => 1, BLOOMFILTER => 'ROW'}"
+
+
+def create_tables(job: Job, prefix: str) -> Iterator[str]:
+    """A region for each salt, and for each mirror, child index and kind of link."""
+    mirror = Mirror(state := State(job, MemoryStore()))
+    indexes = (index.prefix for each in mirror.indexes.values() for index in each.values())
+    links = (link_prefix(c, read) for c in job.chains.values() for read in c.reads if not read.own)
+    splits: dict[str, Iterable[bytes]] = {n: RowCodec(t).salts[1:] for n, t in job.tables.items()}
+    splits |= {state.table: [*mirror.prefixes.values(), *indexes], state.sets: links}
+    for table, keys in splits.items():
+        name = _quoted((f"{prefix}_{table}" if prefix else table).encode())
+        listed = ", ".join(map(_quoted, sorted(keys)))
+        yield f"create {name}, {FAMILY}" + (f", SPLITS => [{listed}]" if listed else "")
+
+
+def _quoted(text: bytes) -> str:
+    plain = (
+        chr(n) if n < 128 and (chr(n).isalnum() or n in b"_.:|-") else f"\\x{n:02X}" for n in text
+    )
+    return f'"{"".join(plain)}"'

@@ -1,0 +1,1 @@
+"""Drafts a job from a snapshot folder."""

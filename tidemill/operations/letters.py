@@ -1,0 +1,81 @@
+"""Try dead letters again. Each keeps its version, so it cannot beat a newer change."""
+
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import closing
+from typing import Any
+
+from tidemill.core.writer import Writer
+from tidemill.formats.decoder import Decoder
+from tidemill.formats.json import read_json
+from tidemill.formats.lines import is_text, read_line
+from tidemill.formats.message import Message
+from tidemill.model.change import Change, event, just_above, ticket_version, upsert
+from tidemill.model.errors import InputError, StoreError, TidemillError
+from tidemill.model.job import Job
+from tidemill.model.settings import Tuning
+from tidemill.state.letters import DeadLetters
+from tidemill.state.state import State
+from tidemill.state.values import Letter, MessageLetter, PatchLetter, RecordLetter, RootLetter
+
+
+def describe(letter: Letter) -> dict[str, Any]:
+    listed = {"id": letter.id, "place": letter.place, "step": letter.step, "error": letter.error}
+    if isinstance(letter, MessageLetter | RecordLetter):
+        listed["record"] = letter.data.decode(errors="replace").strip()
+    return listed
+
+
+def replay(
+    state: State, tuning: Tuning, fixed: Mapping[str, bytes]
+) -> tuple[Counter[str], list[str]]:
+    """Remove the letters that now pass, and return the others' errors. `fixed` is by id."""
+    state.join()
+    letters, counts, errors = DeadLetters(state), Counter[str](), []
+    with closing(Writer(state.job, state.store, Tuning(connectors=tuning.connectors))) as writer:
+        for letter in letters:
+            try:
+                _replay(writer, letter, fixed.get(letter.id))
+                writer.finish()
+            except StoreError:
+                raise
+            except TidemillError as error:
+                errors.append(f"{letter.id}: {error}")
+            else:
+                letters.remove([letter.id])
+                counts["replayed"] += 1
+    return counts + writer.counts, errors
+
+
+def _replay(writer: Writer, letter: Letter, fixed: bytes | None) -> None:
+    job = writer.state.job
+    match letter:
+        case MessageLetter():
+            how = letter.place, letter.offset, letter.origin, letter.time_ms
+            message, decoder = (
+                Message(fixed or letter.data, *how),
+                Decoder(job, letter.format, letter.epoch),
+            )
+            if letter.origin:
+                writer.apply(decoder.events(decoder.event_sources(letter.origin), message))
+            else:
+                writer.apply(change for _, made in decoder.decode(message) for change in made)
+        case RecordLetter() if letter.source in job.inputs:
+            writer.apply([_record(job, letter, fixed or letter.data)])
+        case PatchLetter() if letter.change.source in job.sources:
+            if letter.generation == writer.state.view().generation:
+                writer.apply([letter.change])
+        case RootLetter() if letter.source in job.chains:
+            writer.build_roots(letter.source, {letter.key: ""})
+
+
+def _record(job: Job, letter: RecordLetter, data: bytes) -> Change:
+    source = job.sources[letter.source]
+    raw = read_line(source, data) if is_text(source) and data[:1] != b"{" else read_json(data)
+    if not isinstance(raw, dict):
+        raise InputError("expected the record as one JSON object")
+    if source.is_event:
+        return event(source, raw, job.epoch, letter.place)
+    # It must beat the row that stood in for it.
+    at = letter.version or ticket_version(job.epoch, 0)  # any poll's row is newer
+    return upsert(source, raw, just_above(at), letter.place)

@@ -1,0 +1,118 @@
+"""The store behind the routes. A thread keeps its status fresh, and notices when it is away."""
+
+import logging
+import threading
+import time
+from collections import deque
+from urllib.parse import parse_qsl, urlencode
+
+import msgspec
+
+from tidemill import web
+from tidemill.model.errors import StoreError, TidemillError
+from tidemill.model.job import Job
+from tidemill.model.settings import Tuning, expand, without_secrets
+from tidemill.operations import metrics, status
+from tidemill.runtime import revisions
+from tidemill.state.state import State
+from tidemill.state.values import Heartbeat
+from tidemill.stores import open_store
+
+SAMPLE_S = 1
+HISTORY_S = 900
+PUSH_S = 10
+POINTS_PER_PUSH = 20
+"""OpenTSDB takes no larger request unless it is told to."""
+IMPATIENT = {"timeout_s": "2", "retry_s": "0.3"}
+
+log = logging.getLogger("tidemill")
+
+
+class Sample(msgspec.Struct, frozen=True):
+    time: int
+    lag_s: float | None
+    records: float
+    rows: float
+
+
+class Service:
+    def __init__(self, job: Job, location: str, max_lag_s: float, tuning: Tuning) -> None:
+        if location.startswith("hbase://"):
+            base, _, options = location.partition("?")
+            location = f"{base}?{urlencode(IMPATIENT | dict(parse_qsl(options)))}"
+        self.state, self._max_lag_s = State(job, open_store(location)), max_lag_s
+        self.tuning, self._revision = tuning, revisions.id_of(job) if tuning.live else ""
+        self.latest: tuple[status.Status, list[Heartbeat]] = status.Status(job.name), []
+        self.history: deque[Sample] = deque(maxlen=HISTORY_S // SAMPLE_S)
+        self.trouble = ""
+        self._stop, self._threads = threading.Event(), list[threading.Thread]()
+
+    def start(self, push: str | None) -> None:
+        self._sample()
+        self._threads.append(threading.Thread(target=self._keep_sampling, daemon=True))
+        if push:
+            self._threads.append(
+                threading.Thread(target=self._keep_pushing, args=[push], daemon=True)
+            )
+        for thread in self._threads:
+            thread.start()
+
+    def reach(self) -> State:
+        """While the store is away, fail at once: requests that waited would fill every thread."""
+        if self.trouble:
+            raise StoreError(self.trouble)
+        return self.state
+
+    def close(self) -> None:
+        self._stop.set()
+        for thread in self._threads:
+            thread.join()
+        self.state.store.close()
+
+    def _sample(self) -> None:
+        problems = []
+        try:
+            try:
+                if self._revision:
+                    self.state, self._revision = revisions.running(self.state, self._revision)
+            except StoreError:
+                raise
+            except TidemillError as error:
+                problems.append(f"this server cannot load the store's version of the job: {error}")
+            found, heartbeats = status.read(self.state, self._max_lag_s)
+        except StoreError as error:
+            if not self.trouble:
+                log.warning("%s", error)
+            self.trouble = str(error)
+            return
+        found.problems += problems
+        self.latest, self.trouble = (found, heartbeats), ""
+        records = sum(source.rate for source in found.sources.values())
+        self.history.append(Sample(found.time, found.lag_s, records, found.rows_rate))
+
+    def _keep_sampling(self) -> None:
+        pause: float = SAMPLE_S
+        while not self._stop.wait(pause):
+            started = time.monotonic()
+            try:
+                self._sample()
+            except Exception:
+                log.exception("the status could not be read")
+                self.trouble = "the status could not be read: see the server's log"
+            pause = SAMPLE_S if self.trouble else max(SAMPLE_S, 5 * (time.monotonic() - started))
+
+    def _keep_pushing(self, url: str) -> None:
+        pause, headers = 0, {"Content-Type": "application/json"}
+        while not self._stop.wait(pause):
+            pause, (found, heartbeats) = PUSH_S, self.latest
+            points = (
+                []
+                if self.trouble
+                else metrics.points(metrics.metrics(found, heartbeats), found.time)
+            )
+            try:
+                for at in range(0, len(points), POINTS_PER_PUSH):
+                    body = msgspec.json.encode(points[at : at + POINTS_PER_PUSH])
+                    web.request(expand(url).rstrip("/") + "/api/put", headers, body, PUSH_S)
+            except (OSError, ValueError, TidemillError) as error:
+                log.warning("the metrics were not pushed: %s", without_secrets(error, url))

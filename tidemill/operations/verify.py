@@ -1,0 +1,221 @@
+"""Find suspect rows on any container, tell those in flight from the wrong ones, and mend those."""
+
+import logging
+import math
+import random
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+
+from tidemill.connectors.files.snapshot import Snapshot
+from tidemill.core.writer import Writer
+from tidemill.model.change import snapshot_version
+from tidemill.model.errors import Stopped, TidemillError
+from tidemill.model.times import now_ms
+from tidemill.runtime import passes
+from tidemill.runtime.driver import Driver
+from tidemill.runtime.tasks import checks
+from tidemill.runtime.tasks.checks import CheckRoots, CheckRows, Span
+from tidemill.runtime.tasks.compare import Check, Comparer
+from tidemill.runtime.tasks.load import Load
+from tidemill.state import fanouts
+from tidemill.state.batches import in_progress
+from tidemill.state.heartbeat import peers
+from tidemill.state.layout import MIRROR, OWED, UNFINISHED, VERIFIED
+from tidemill.state.mirror import ROWS_PER_CUT
+from tidemill.state.rows import RowCodec
+from tidemill.state.state import State
+from tidemill.state.tasks import TaskStatus
+from tidemill.state.values import Difference, Verified
+from tidemill.stores import open_store
+from tidemill.stores.base import MAX_TICKET_LAG_MS
+
+LOOKS = 3
+"""A busy row may be caught twice in the same state, but hardly this many times more."""
+END_OF_LOG = (2**64 - 1, 2**64 - 1, 2**32 - 1)
+
+log = logging.getLogger("tidemill")
+
+
+@dataclass
+class Verification:
+    """One run of `verify`, for a job in which each row follows from one root."""
+
+    driver: Driver
+    input: str | None = None
+    as_of: str | None = None
+    scratch: str | None = None
+    sample: int | None = None
+    repair: bool = False
+    counts: Counter[str] = field(default_factory=Counter)
+
+    def run(self, report: Callable[[Difference, bool], None]) -> Counter[str]:
+        """Call `report` with each wrong row, and whether it was mended."""
+        state = self.driver.state
+        if not state.stored():
+            raise TidemillError(f"{state.store.location} holds nothing of {state.job.name}")
+        if dump := state.noted(UNFINISHED):
+            raise TidemillError(f"a {dump.command} is unfinished: let it end, or run it again")
+        state.join()
+        with ExitStack() as stack:
+            self._verify(report, stack)
+        checked = self.counts["roots"] or self.counts["rows"]
+        verified = Verified(now_ms(), checked, self.counts["wrong"], self.counts["repaired"])
+        state.note(VERIFIED, verified)
+        return self.counts
+
+    def _verify(self, report: Callable[[Difference, bool], None], stack: ExitStack) -> None:
+        state = self.driver.state
+        check, snapshot = Check(random.getrandbits(62)), None
+        if self.input:
+            snapshot = stack.enter_context(passes.open_snapshot(self.driver, self.input))
+            check = self._load(snapshot, check.run, stack)
+        stack.callback(self._clean_up, check)
+        comparer = stack.enter_context(closing(Comparer(state, check)))
+        spans = {span.name: span.encode() for span in self._spans(comparer, check)}
+        self.counts += self.driver.run("verify", check.run, spans)
+        for suspects in checks.saved(state, check):
+            self._confirm(comparer, check, suspects)
+        if self.repair and self.counts["wrong"] and snapshot:
+            passes.load(self.driver, snapshot, self.as_of, allow_deletes=False)
+        for wrong in checks.saved(state, check):
+            left = self._mend(comparer, wrong) if self.repair else wrong
+            names = {each.name for each in left}
+            self.counts["repaired"] += len(wrong) - len(left)
+            for each in wrong:
+                report(each, each.name not in names)
+
+    def _load(self, snapshot: Snapshot, run: int, stack: ExitStack) -> Check:
+        """Load the snapshot into a store of its own."""
+        live = self.driver.state
+        position = (
+            snapshot.position(self.as_of) if self.repair else snapshot.given_position(self.as_of)
+        )
+        passes.check_floor(live, position or END_OF_LOG)
+        state = self._open_scratch(stack)
+        stamp = live.view().generation + snapshot_version(live.job.epoch, position or END_OF_LOG)
+        driver = replace(self.driver, state=state)
+        loads = (Load(part, stamp) for part in driver.parts(snapshot))
+        driver.run("load", run, {load.name: load.encode() for load in loads})
+        return Check(run, state.store.location, stamp)
+
+    def _open_scratch(self, stack: ExitStack) -> State:
+        if self.driver.container.is_remote and not self.scratch:
+            raise TidemillError("on a cluster, this needs --scratch: an unused HBase prefix")
+        location = self.scratch or stack.enter_context(
+            tempfile.TemporaryDirectory(prefix="tidemill-")
+        )
+        state = State(self.driver.state.job, stack.enter_context(open_store(location)))
+        if state.stored():
+            raise TidemillError(f"{location} is in use: give --scratch an unused store")
+        state.claim_as_scratch()
+        return state
+
+    def _spans(self, comparer: Comparer, check: Check) -> Iterator[Span]:
+        job, mirror = self.driver.state.job, comparer.context.mirror
+        size = ROWS_PER_CUT if self.sample else self.driver.tuning.task_rows
+        for root in job.chains:
+            ranges = mirror.ranges(mirror.prefixes[root], size)
+            yield from self._some(CheckRoots, check, root, list(ranges))
+            key = job.sources[root].key
+            cuts = {
+                key.types[0].to_text(key.decode(start[MIRROR.key])[0]) for start, _ in ranges[1:]
+            }
+            for table in job.tables.values():
+                if table.root.name == root:
+                    salts = RowCodec(table).salts
+                    starts = sorted(cuts)[:: len(salts) or 1]
+                    starts = [salt + start for salt in salts or [b""] for start in (b"", *starts)]
+                    edges = [*sorted({b"", *starts}), None]
+                    yield from self._some(
+                        CheckRows, check, table.name, [(a or b"", b) for a, b in pairwise(edges)]
+                    )
+
+    def _some(
+        self, kind: type[Span], check: Check, subject: str, ranges: list[tuple[bytes, bytes | None]]
+    ) -> list[Span]:
+        if not self.sample:
+            return [kind(check, subject, *edges, None) for edges in ranges]
+        chosen = random.sample(ranges, min(len(ranges), math.ceil(self.sample / 100)))
+        return [
+            kind(check, subject, *edges, math.ceil(self.sample / len(chosen))) for edges in chosen
+        ]
+
+    def _confirm(self, comparer: Comparer, check: Check, suspects: list[Difference]) -> None:
+        """Keep the rows that differ in the same way after all batches under way have ended."""
+        failed = [each for each in suspects if each.kind == "failed"]
+        wrong = [each for each in suspects if each.kind != "failed"]
+        for _ in range(LOOKS):
+            if wrong:
+                self._await_batches()
+                wrong = _persisting(comparer, wrong)
+        names = {each.name for each in wrong + failed}
+        checks.forget(
+            self.driver.state, check, (each for each in suspects if each.name not in names)
+        )
+        self.counts.update({"wrong": len(names), "in flight": len(suspects) - len(names)})
+
+    def _await_batches(self) -> None:
+        state, lease_s = self.driver.state, self.driver.tuning.lease_s
+        waiting, patience = in_progress(state), time.monotonic() + 10
+        # A batch that is older than a lease has lost its writer.
+        while waiting := {each for each in waiting if time.time() < each[1] + lease_s}:
+            if self.driver.stop.wait(0.05):
+                raise Stopped("stopped")
+            if time.monotonic() > patience:
+                left_s = max(began for _, began in waiting) + lease_s - time.time()
+                log.warning("waiting up to %.0f s for a slow, or killed, stream's batch", left_s)
+                patience = math.inf
+            waiting &= in_progress(state)
+        self._await_fanouts()
+
+    def _await_fanouts(self) -> None:
+        """Wait for those that are owed now, as long as some worker is alive to do them."""
+        state, now = self.driver.state, OWED.join(time.time_ns())
+        while any(min(owed) < now for owed in fanouts.pending(state).values()):
+            if not peers(state):
+                log.warning("a stopped stream left fan-outs unfinished: run it again")
+                return
+            if self.driver.stop.wait(0.2):
+                raise Stopped("stopped")
+
+    def _mend(self, comparer: Comparer, wrong: list[Difference]) -> list[Difference]:
+        """Return the rows that stay wrong."""
+        state, job = self.driver.state, self.driver.state.job
+        failed = [each for each in wrong if each.kind == "failed"]
+        wrong = [each for each in wrong if each.kind != "failed"]
+        self._outwait_edits()
+        ticket = state.ticket()  # before the reads, as in any build
+        current = comparer.again(wrong).values()
+        with closing(Writer(job, state.store, self.driver.tuning)) as writer:
+            for table in job.tables.values():
+                ours = [each for each in current if each.table == table.name]
+                writer.propagate(
+                    writer.write(table, {e.row: {} for e in ours if e.kind == "extra"}, ticket)
+                )
+                roots = filter(None, (RowCodec(table).root(each.row) for each in ours))
+                writer.build_roots(table.root.name, dict.fromkeys(roots, ""))
+        return failed + _persisting(comparer, wrong)
+
+    def _outwait_edits(self) -> None:
+        """An edit by hand is stamped with the time, and the next ticket must be above that."""
+        time.sleep(MAX_TICKET_LAG_MS / 1000 + 0.1)
+
+    def _clean_up(self, check: Check) -> None:
+        state = self.driver.state
+        for found in checks.saved(state, check):
+            checks.forget(state, check, found)
+        TaskStatus(state, "", check.run).clear(finished=True)
+
+
+def _persisting(comparer: Comparer, suspects: list[Difference]) -> list[Difference]:
+    now = comparer.again(suspects)
+    return [
+        each
+        for each in suspects
+        if each.name in now and each.cells.items() & checks.shortened(now[each.name]).cells.items()
+    ]

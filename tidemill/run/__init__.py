@@ -1,1 +1,0 @@
-"""Handing work to a container, and watching it through the store."""

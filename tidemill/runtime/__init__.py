@@ -1,0 +1,1 @@
+"""Runs dumps and streams: hands work to a container, and watches it through the store."""

@@ -1,0 +1,160 @@
+"""Run a container in the background, and watch it."""
+
+import hashlib
+import math
+import threading
+import time
+import uuid
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from tidemill.connectors.files.parts import Part
+from tidemill.connectors.files.paths import is_url
+from tidemill.connectors.files.snapshot import Snapshot
+from tidemill.core.feed import Input
+from tidemill.core.source import feed_class, source_class
+from tidemill.formats.decoder import FORMATS
+from tidemill.model.errors import StepError, Stopped, TidemillError, unknown
+from tidemill.model.settings import Conf, Tuning, section
+from tidemill.runtime import revisions
+from tidemill.runtime.container import Container
+from tidemill.runtime.threads import settle
+from tidemill.runtime.work import Work, files_of
+from tidemill.state.state import State
+from tidemill.state.tasks import TaskStatus, total
+from tidemill.state.values import Report
+
+WATCH_S = 0.25
+TASKS_PER_CORE = 4
+GRACE_S = 15
+"""How long the other readers get once one has ended. A killed one never reports."""
+
+
+@dataclass
+class Driver:
+    """The command's side of a dump or a stream.
+
+    It starts the container in a thread, and follows the tasks' reports in the store. So progress,
+    errors and Ctrl-C work alike on every engine.
+    """
+
+    state: State
+    container: Container
+    conf: Conf = field(default_factory=Conf)
+    stop: threading.Event = field(default_factory=threading.Event)
+    """Set it, and tasks finish their batch and end."""
+    show: Callable[[str, Counter[str], float | None], None] = lambda *progress: None
+    """Called now and then with the stage, its figures, and the part of it that is done."""
+
+    @property
+    def tuning(self) -> Tuning:
+        return self.conf.worker
+
+    def input(self, location: str, format: str = "debezium", until_idle: bool = False) -> Input:
+        if format not in FORMATS:
+            raise TidemillError(unknown("format", format, FORMATS))
+        if not location and not all(each.options.poll for each in self.state.job.inputs.values()):
+            raise TidemillError("give --input: only a job whose sources are all polled needs none")
+        if not location:
+            return Input("", format, until_idle)
+        name, kind = source_class(location)
+        location = location if is_url(location) else str(Path(location).resolve())
+        settings = section(kind.Params, name, self.tuning)
+        return Input(location, format, until_idle, settings, self.tuning.error_budget)
+
+    def parts(self, snapshot: Snapshot) -> list[Part]:
+        files = snapshot.entries()
+        name = msgspec.json.encode([self.state.store.location, self.state.job.name, files])
+        copies = self.container.share(files, hashlib.sha256(name).hexdigest()[:16])
+        size = self.task_size(self.tuning.task_bytes, sum(file.size for file in files), 1 << 20)
+        return list(snapshot.parts(size, copies))
+
+    def task_size(self, most: int, total: int, least: int) -> int:
+        """Cut a small pass finely enough to keep every core busy to its end."""
+        return min(most, max(least, total // (TASKS_PER_CORE * self.tuning.cores)))
+
+    def stream(
+        self, location: str, format: str = "debezium", until_idle: bool = False
+    ) -> Counter[str]:
+        input, work = self.input(location, format, until_idle), self._work(0)
+        feed_class(input)  # a missing extra is reported here, and not by the engine
+        # A restart from old files must not undo a publish: the readers then take the store's.
+        if not (self.tuning.live and revisions.is_superseded(self.state)):
+            self.state.join()
+            revisions.take_over(self.state, self.tuning)
+        status, deadline = TaskStatus(self.state, work.attempt, work.run), math.inf
+        outcome = _in_background(lambda: self.container.stream(work, input))
+        for reports, _ in self._watch(status, outcome, ()):
+            self.show("stream", total(reports), None)
+            if any(report.ended for report in reports):
+                if deadline == math.inf:
+                    status.stop()
+                    deadline = time.monotonic() + GRACE_S
+                if all(report.ended for report in reports) or time.monotonic() > deadline:
+                    self.container.cancel()
+        _raise_error(reports if outcome.exception() else [r for r in reports if r.ended], outcome)
+        return total(reports)
+
+    def run(self, stage: str, run: int, tasks: dict[str, str]) -> Counter[str]:
+        """Do those of the named tasks that this run has not finished, and total all of them."""
+        work = msgspec.structs.replace(self._work(run), stage=stage)
+        status = TaskStatus(self.state, work.attempt, run)
+        _, done = status.read()
+        if not (todo := [task for name, task in tasks.items() if name not in done]):
+            return total(done[name] for name in tasks)
+        outcome = _in_background(lambda: self.container.run(work, todo))
+        for reports, finished in self._watch(status, outcome, tasks):
+            self.show(stage, total(reports), finished / len(tasks))
+        if outcome.exception() or finished < len(tasks):
+            _raise_error(reports, outcome)
+            if self.stop.is_set():
+                raise Stopped("stopped before the end: the same command resumes from here")
+            raise TidemillError(f"the container left {stage} tasks undone")
+        return total(reports)
+
+    def _work(self, run: int) -> Work:
+        job, location = self.state.job, self.state.store.location
+        work = Work(str(job.path), location, dict(self.tuning), uuid.uuid4().hex, run)
+        if not self.container.is_remote:
+            return work
+        if not is_url(location):
+            raise TidemillError(
+                "a cluster cannot reach an embedded store: give --store hbase://..."
+            )
+        return msgspec.structs.replace(work, files=files_of(job))
+
+    def _watch(
+        self, status: TaskStatus, outcome: Future[None], names: Collection[str]
+    ) -> Iterator[tuple[list[Report], int]]:
+        """Yield the reports, and how many of the named tasks are done, until the container ends."""
+        stopping = ended = False
+        while not ended:
+            ended = bool(wait([outcome], WATCH_S).done)
+            if self.stop.is_set() and not stopping:
+                status.stop()
+                stopping = True
+            live, done = status.read()
+            done = {name: done[name] for name in names if name in done}
+            yield list((live | done).values()), len(done)
+        status.clear(finished=False)
+
+
+def _raise_error(reports: Iterable[Report], outcome: Future[None]) -> None:
+    """A task's own error says more than the engine's."""
+    for report in reports:
+        if report.error:
+            raise StepError(report.error, report.source, report.key) from outcome.exception()
+    if (error := outcome.exception()) and not isinstance(error, TidemillError):
+        raise TidemillError(f"the engine failed: {type(error).__name__}: {error}") from error
+    outcome.result()
+
+
+def _in_background(action: Callable[[], None]) -> Future[None]:
+    """Signals reach only the main thread, and an engine must not keep it from them."""
+    threading.Thread(target=settle, args=(outcome := Future[None](), action), daemon=True).start()
+    return outcome

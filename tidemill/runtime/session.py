@@ -1,0 +1,94 @@
+"""Where a container hands over to Tidemill, in the process that does the work."""
+
+import gc
+import uuid
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import Self
+
+import msgspec
+
+from tidemill.core.feed import Input
+from tidemill.core.writer import Writer
+from tidemill.model.errors import Stopped, StoreError
+from tidemill.model.job import Job
+from tidemill.model.settings import Tuning
+from tidemill.runtime.stream.reader import Reader
+from tidemill.runtime.tasks.checks import CheckRoots, CheckRows
+from tidemill.runtime.tasks.events import Expire, Fire, Redo, Replay
+from tidemill.runtime.tasks.load import Compare, Load
+from tidemill.runtime.tasks.ranges import Build, Count, Prune
+from tidemill.runtime.work import Work
+from tidemill.state.state import State
+from tidemill.state.tasks import TaskStatus
+from tidemill.stores import open_store
+
+# A page's records all die with it, by their reference counts. Looking for cycles among them as
+# often as Python likes would take a third of the time.
+ALLOCATIONS_PER_COLLECTION = 200_000
+
+_decode_task = msgspec.json.Decoder(
+    Load | Compare | Count | Build | Prune | CheckRoots | CheckRows | Replay | Redo | Fire | Expire
+).decode
+
+
+class Session:
+    """The job, the store and the executors, opened for one thread of a container.
+
+    A container calls `perform` for each task of a dump, or `follow` for a stream.
+    """
+
+    def __init__(self, work: Work, job: Job | None = None) -> None:
+        gc.set_threshold(ALLOCATIONS_PER_COLLECTION)
+        self.job = job or work.load_job()
+        self.tuning = Tuning(**work.tuning)
+        self._stack = ExitStack()
+        self.store = self._stack.enter_context(open_store(work.store))
+        self.writer = self._stack.enter_context(
+            closing(Writer(self.job, self.store, self.tuning, quiet_until=work.run))
+        )
+        self._status = TaskStatus(State(self.job, self.store), work.attempt, work.run)
+
+    def perform(self, text: str, alive: Callable[[], object] = lambda: None) -> Counter[str]:
+        """Do one task, calling `alive` between pages. It may be done twice, even at once."""
+        task = _decode_task(text)
+        (counts := self.writer.counts).clear()
+        with self._reporting(task.name, lambda: counts), suppress(Stopped):
+            self._status.progress(task.name, lambda: counts)
+            for _ in task.run(self.writer):
+                self._status.progress(task.name, lambda: counts)
+                alive()
+            self._status.finish(task.name, counts)
+        return counts.copy()
+
+    def follow(self, input: Input, processes: int = 1) -> Generator[int, None, None]:
+        """Apply a stream until it ends or is stopped, yielding the size of each poll."""
+        name, tuning = f"reader {uuid.uuid4().hex[:8]}", {"processes": processes}
+        reader = Reader(State(self.job, self.store), self.tuning.model_copy(update=tuning), input)
+        with self._reporting(name, reader.counts):
+            with closing(reader.run()) as sizes, suppress(Stopped):
+                for size in sizes:
+                    self._status.progress(name, reader.counts)
+                    yield size
+            self._status.report(name, reader.counts(), ended=True)
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    @contextmanager
+    def _reporting(self, name: str, counts: Callable[[], Counter[str]]) -> Iterator[None]:
+        """Engines bury a task's error in their logs, so the driver gets it from the store."""
+        try:
+            yield
+        except Exception as error:
+            with suppress(StoreError):
+                self.store.probe()
+                self._status.report(name, counts(), error)
+            raise

@@ -1,0 +1,152 @@
+"""Pump an input into a worker, as whichever revision of the job the store names."""
+
+import logging
+import subprocess
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from functools import partial
+
+import msgspec
+
+from tidemill.core.feed import Feed, Input
+from tidemill.core.source import feed_class
+from tidemill.model.errors import TakenOver, TidemillError
+from tidemill.model.settings import Tuning
+from tidemill.model.times import now_ms
+from tidemill.runtime import revisions
+from tidemill.runtime.stream.worker import Worker
+from tidemill.state.heartbeat import ending
+from tidemill.state.layout import PROPOSED
+from tidemill.state.state import State
+from tidemill.state.values import Heartbeat, Place
+from tidemill.state.watermarks import Watermarks
+
+MARK_MS = 500
+CHECK_S = 50
+
+log = logging.getLogger("tidemill")
+
+
+class Reader:
+    """One reader of a stream: it polls the feed, and hands each batch to its worker.
+
+    When another revision is published, it closes both, and opens them again as that revision.
+    """
+
+    def __init__(self, state: State, tuning: Tuning, input: Input) -> None:
+        self._state, self._tuning, self._input = state, tuning, input
+        self._revision = revisions.id_of(state.job) if tuning.live else ""
+        self._earlier: Counter[str] = Counter()
+        self._worker: Worker | None = None
+        self._asked = ""
+
+    def counts(self) -> Counter[str]:
+        return self._earlier + (self._worker.counts if self._worker else Counter())
+
+    def run(self) -> Generator[int, None, None]:
+        """Yield the size of each poll. A position is committed only after its changes are written,
+        so whatever one revision leaves undone, the next reads again.
+        """
+        while True:
+            yield from self._await_revision()
+            try:
+                if (yield from self._read()):
+                    return
+            except TakenOver:
+                if not self._is_outdated():
+                    raise
+
+    def _await_revision(self) -> Iterator[int]:
+        """The store's revision may have to wait for a dump to load what it reads."""
+        is_waiting = False
+        while self._revision:
+            if self._is_outdated():
+                self._state, self._revision = revisions.running(self._state, self._revision)
+                log.warning("now running version %s of the job", self._revision)
+            if not ((stored := self._state.stored()) and self._state.lacking(stored)):
+                return
+            if not is_waiting:
+                log.warning("waiting for `tidemill full` to load what this version reads")
+            is_waiting = True
+            time.sleep(MARK_MS / 1000)
+            yield 0
+
+    def _is_outdated(self) -> bool:
+        known = revisions.history(self._state) if self._revision else []
+        return bool(known) and known[0].id != self._revision
+
+    def _read(self) -> Generator[int, None, bool]:
+        """Say if the input has ended."""
+        state, is_at_end = self._state, False
+        heartbeat = Heartbeat(input=self._input.name, version=self._revision)
+        input = msgspec.structs.replace(self._input, worker=heartbeat.id)
+        with closing(feed_class(input)(input, state)) as feed:
+            self._earlier, tuning = self.counts(), dict(self._tuning)
+            self._worker = worker = Worker(state.job, state.store, _heartbeat=heartbeat, **tuning)
+            worker.all_counts.append(feed.counts)
+            try:
+                is_at_end = yield from self._pump(feed, worker)
+            except Exception as error:
+                heartbeat.ended = ending(error)
+                raise
+            finally:
+                heartbeat.ended = heartbeat.ended or ("" if is_at_end else "stopped")
+                worker.close(finish=is_at_end)
+        return is_at_end
+
+    def _pump(self, feed: Feed, worker: Worker) -> Generator[int, None, bool]:
+        input, started, marked = feed.input.name, now_ms(), 0
+        watermarks = Watermarks(self._state) if self._state.job.is_timed else None
+
+        def written(times: dict[str, int], positions: dict[str, str], sources: set[str]) -> None:
+            if watermarks:
+                watermarks.save(input, times, sources)
+            worker.heartbeat.sources = sorted(sources)
+            worker.heartbeat.places |= {n: Place(positions[n], times[n], now_ms()) for n in times}
+
+        def mark() -> None:
+            times = feed.progress()
+            positions = {name: feed.position(name) for name in times}
+            worker.submit([], partial(written, times, positions, set(feed.carried)))
+
+        # A partition lags from the start, even if no batch of it is ever written.
+        worker.heartbeat.places = dict.fromkeys(feed.partitions(), Place("", 0, started))
+        if watermarks:
+            watermarks.hold(input, feed.partitions())
+        yield 0
+        while batch := feed.poll(self._tuning.batch_records):
+            worker.submit(batch.changes, batch.commit)
+            size, batch = len(batch.changes), None  # which frees the changes as they are applied
+            if now_ms() > marked + MARK_MS:
+                mark()
+                marked = now_ms()
+                if self._is_outdated():
+                    return False
+                self._consider(worker.heartbeat)
+            yield size
+        mark()
+        worker.end(input, started)
+        return True
+
+    def _consider(self, heartbeat: Heartbeat) -> None:
+        """Say if a proposed revision loads on this machine. Another process tries it."""
+
+        def answer(proposal: str) -> None:
+            try:
+                job = revisions.path(self._state, proposal.partition(" ")[0])
+                command = sys.executable, "-P", "-m", "tidemill", "check", str(job)
+                done = subprocess.run(command, capture_output=True, text=True, timeout=CHECK_S)
+                problem = (done.stderr or "it crashed") if done.returncode else ""
+                heartbeat.answers = {
+                    proposal: problem.replace(f"{job.parent}/", "").strip()[-2000:]
+                }
+            except (TidemillError, subprocess.TimeoutExpired) as error:
+                heartbeat.answers = {proposal: str(error)}
+
+        if self._revision and (asked := self._state.noted(PROPOSED)) and asked != self._asked:
+            self._asked = asked
+            threading.Thread(target=answer, args=[asked], daemon=True).start()

@@ -1,0 +1,77 @@
+"""Empty the outbox: hand each alert to its receiver's sink, and try again until it is taken."""
+
+import logging
+import time
+from collections.abc import Collection, Iterable
+
+import msgspec
+
+from tidemill import plugins
+from tidemill.core.context import Context
+from tidemill.core.sink import Sink, Update
+from tidemill.model.settings import expand, without_secrets
+from tidemill.state.layout import OUTBOX
+from tidemill.state.outbox import waiting
+from tidemill.state.values import Alert
+
+FIRST_PAUSE_S, LONGEST_PAUSE_S = 1, 300
+FAILURES_IN_A_ROW = 3
+"""After so many, the receiver is probably down, and the rest wait too."""
+LONGEST_REST_S = 30
+"""Shorter than an alert's pause, so that a few which it always refuses cannot block the rest."""
+
+log = logging.getLogger("tidemill")
+
+
+class Sender:
+    """Empties one receiver's part of the outbox."""
+
+    def __init__(self, context: Context, name: str) -> None:
+        self._state, self._tuning, self._counts = context.state, context.tuning, context.counts
+        self._name, self._spec = name, context.job.receivers[name]
+        self._sink: Sink | None = None
+        self._retries: dict[bytes, tuple[float, float]] = {}
+        """For each alert that failed: its last pause, and when to try it again."""
+        self._rest, self._rest_until = FIRST_PAUSE_S / 2, 0.0
+
+    def run(self, shards: Collection[int], end: int | None) -> Iterable[None]:
+        state, failures = self._state, 0
+        for row, alert in (
+            waiting(state, self._name) if time.monotonic() >= self._rest_until else ()
+        ):
+            pause, due = self._retries.get(row, (FIRST_PAUSE_S / 2, 0))
+            if int(alert.id, 16) % state.job.shards not in shards or time.monotonic() < due:
+                continue
+            if problem := self._send(alert):
+                pause, failures = min(2 * pause, LONGEST_PAUSE_S), failures + 1
+                self._retries[row] = pause, time.monotonic() + pause
+                self._counts["sends failed"] += 1
+                log.warning("%s did not take alert %s: %s", self._name, alert.id, problem)
+                if failures == FAILURES_IN_A_ROW:
+                    self._rest = min(2 * self._rest, LONGEST_REST_S)
+                    self._rest_until = time.monotonic() + self._rest
+                    return
+            else:
+                state.delete({row: [OUTBOX.cell.name]})
+                self._retries.pop(row, None)
+                self._counts["sent"] += 1
+                failures, self._rest = 0, FIRST_PAUSE_S / 2
+            yield
+
+    def close(self) -> None:
+        if self._sink:
+            self._sink.close()
+
+    def _send(self, alert: Alert) -> str | None:
+        """Return what went wrong, if anything."""
+        try:
+            if not self._sink:
+                scheme = expand(self._spec.url).partition("://")[0]
+                # Any other scheme is taken for one of SQLAlchemy's.
+                name = scheme if scheme in plugins.installed("sink") else "sql"
+                self._sink = plugins.load("sink", name)(name, self._spec, self._state, self._tuning)
+            record = msgspec.structs.asdict(alert)
+            self._sink.write([Update(alert.id.encode(), {"id": alert.id}, record, 0, {})])
+        except Exception as error:
+            return without_secrets(error, (self._spec.model_dump(), self._tuning.connectors))
+        return None

@@ -1,0 +1,41 @@
+"""The background jobs that change tables as the watermark moves."""
+
+from collections.abc import Collection, Iterator
+
+from tidemill.core.events import expiry
+from tidemill.core.events.firing import Firing
+from tidemill.core.events.intake import keeps
+from tidemill.core.writer import Writer
+from tidemill.model.records import pack
+from tidemill.state.keys import after
+from tidemill.state.layout import EXPIRED
+from tidemill.state.timers import oldest_timer
+from tidemill.state.watermarks import Watermarks
+
+
+class Timekeeper:
+    def __init__(self, writer: Writer) -> None:
+        self._writer, self._state = writer, writer.state
+        self._firing, self._watermarks = Firing(writer), Watermarks(writer.state)
+
+    def fire(self, shards: Collection[int], end: int | None) -> Iterator[None]:
+        if (progress := self._reached(end)) is not None:
+            yield from (self._firing.fire if end else self._firing.tick)(progress, shards)
+
+    def expire(self, shards: Collection[int], end: int | None) -> Iterator[None]:
+        writer, state, job = self._writer, self._state, self._state.job
+        if 0 not in shards or not keeps(job) or (progress := self._reached(end)) is None:
+            return
+        horizons = pack(expiry.advance(state, min(progress, oldest_timer(state) or progress)))
+        if horizons != (state.noted(EXPIRED) or pack({})):
+            for source in expiry.expiring(job):
+                start = writer.mirror.prefixes[source.name]
+                yield from expiry.delete_events(writer, source, start, after(start))
+            for table in job.tables.values():
+                yield from expiry.delete_rows(writer, table)
+            state.note(EXPIRED, horizons)
+        yield from expiry.tidy(writer)
+
+    def _reached(self, end: int | None) -> int | None:
+        slowest = self._watermarks.slowest()
+        return min(slowest.time, end or slowest.time) if slowest else end

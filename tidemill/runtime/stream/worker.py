@@ -1,0 +1,212 @@
+"""Threads that apply changes from a bounded buffer."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, Self
+
+from tidemill.core.context import Context
+from tidemill.core.writer import Writer
+from tidemill.model import change
+from tidemill.model.change import Change
+from tidemill.model.job import Job
+from tidemill.model.settings import Tuning
+from tidemill.model.times import now_ms
+from tidemill.runtime.pool import ProcessPool
+from tidemill.runtime.stream.background import BackgroundJob
+from tidemill.runtime.stream.buffer import Buffer
+from tidemill.runtime.stream.dispatch import HOT, Dispatcher
+from tidemill.runtime.stream.polls import Poller
+from tidemill.runtime.stream.sender import Sender
+from tidemill.runtime.stream.timekeeper import Timekeeper
+from tidemill.runtime.threads import start_thread
+from tidemill.state.cache import Cache
+from tidemill.state.heartbeat import Reporter, ending, share
+from tidemill.state.state import State
+from tidemill.state.values import Heartbeat
+from tidemill.state.watermarks import Watermarks
+from tidemill.stores import Store
+
+HOT_PAUSE_S = 0.1
+"""Between a hot key's batches, so that its repeats gather and collapse."""
+FANOUT_REST_S = 1
+OWN_INPUT = "a Worker"
+
+
+class Worker:
+    """Keeps a job's tables current from inside any Python program.
+
+    Use it in a `with` block. Changes may come in any order, and more than once. An error in a
+    thread stops the worker, and is raised by the next call. `tuning` takes the options of a
+    profile's `worker` section; `processes` is 1 unless it is given.
+    """
+
+    def __init__(
+        self, job: Job, store: Store, *, _heartbeat: Heartbeat | None = None, **tuning: Any
+    ) -> None:
+        self._job, self._state, self._tuning = job, State(job, store), Tuning(**tuning)
+        self._dispatcher = Dispatcher(job, self._tuning)
+        self._state.join()
+        self.heartbeat = _heartbeat or Heartbeat(input=OWN_INPUT)
+        self.all_counts: list[Counter[str]] = []
+        self._buffer, self._watermarks = Buffer(self._tuning), Watermarks(self._state)
+        self._pool, self._cache = (
+            ProcessPool.of(job, store, self._tuning),
+            Cache(self._tuning.cache_mb),
+        )
+        self._shards: Collection[int] = ()
+        writer = self._writer()
+        self._fanouts = BackgroundJob(
+            partial(self._advance, writer), writer.close, self._buffer.fail
+        )
+        self._background = list(self._start_background())
+        self._threads = []
+        for lane in *(n % self._dispatcher.lanes for n in range(self._tuning.threads)), HOT:
+            apply = partial(self._apply, lane, writer := self._writer())
+            self._threads.append(start_thread(apply, writer.close, self._buffer.fail))
+        self._reporter = Reporter(self._state, self.heartbeat)
+        self._reporter.start(self._fill_heartbeat)
+
+    def emit(self, source: str, record: Mapping[str, Any]) -> None:
+        """Add an event."""
+        self.submit([change.event(self._job.source(source, events=True), record, self._job.epoch)])
+
+    def advance(self, time_ms: int) -> None:
+        """Say that every event that arrived before this time has been emitted, so windows close."""
+        self.submit([], partial(self._watermarks.save, OWN_INPUT, {"": time_ms}, self._job.events))
+
+    def upsert(self, source: str, record: Mapping[str, Any], position: str | int) -> None:
+        """Insert or update a row. Of two changes to one row, the higher position wins."""
+        self.submit([change.upsert(self._job.source(source), record, self._version(position))])
+
+    def delete(self, source: str, record: Mapping[str, Any], position: str | int) -> None:
+        """Delete the row with this record's key."""
+        self.submit([change.delete(self._job.source(source), record, self._version(position))])
+
+    def submit(self, changes: Sequence[Change], then: Callable[[], object] | None = None) -> None:
+        """Buffer changes, waiting for room. `then` runs once they and all earlier are stored."""
+        self._buffer.put(self._dispatcher.deal(changes), then)
+
+    def flush(self) -> None:
+        """Return once every change so far, and every window that has closed, is in the tables."""
+        self._buffer.flush()
+        self._finish([self._fanouts], now_ms())
+        if self._watermarks.slowest():
+            self._finish([*self._background, self._fanouts], now_ms())
+
+    def end(self, input: str, time_ms: int) -> None:
+        """Say that an input has been read to its end, as that stood at a time."""
+        self._buffer.flush()
+        self._finish([self._fanouts], time_ms)
+        self._watermarks.release(input)
+        self._finish(self._background, time_ms)
+
+    @property
+    def counts(self) -> Counter[str]:
+        return sum((Counter(dict(counts)) for counts in self.all_counts), Counter())
+
+    def close(self, *, finish: bool = True) -> None:
+        """Write what is buffered, and clean up. Without `finish`, fan-outs wait in the store."""
+        self._buffer.close()
+        for thread in self._threads:
+            thread.join()
+        try:
+            self._finish([self._fanouts] * finish, now_ms())
+        except BaseException as error:
+            self._buffer.fail(error)
+        for job in *self._background, self._fanouts:
+            job.stop()
+        if self._pool:
+            self._pool.close()
+        failure = self._buffer.error
+        self._reporter.end(ending(failure) if failure else self.heartbeat.ended or "finished")
+        if failure:
+            raise failure
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, *more: object) -> None:
+        try:
+            if error:
+                self.heartbeat.ended = f"its program raised {type(error).__name__}"
+            elif not self._buffer.is_closed:
+                self.end(OWN_INPUT, now_ms())
+        finally:
+            self.close()
+
+    def _fill_heartbeat(self) -> Counter[str]:
+        sources, hot = self._job.sources, sorted(self._dispatcher.hot)
+        self.heartbeat.buffer = self._buffer.size / self._tuning.buffer_records
+        self.heartbeat.hot_keys = [
+            f"{name} {sources[name].key.describe(key)}" for name, key in hot if key
+        ]
+        return self.counts
+
+    def _version(self, position: str | int) -> bytes:
+        return change.version(
+            self._job.epoch, change.parse_position(position, self._job.position_kind)
+        )
+
+    def _writer(self) -> Writer:
+        job, store, id = self._job, self._state.store, self.heartbeat.id
+        writer = Writer(job, store, self._tuning, self._cache, helpers=self._pool, worker=id)
+        self.all_counts.append(writer.counts)
+        return writer
+
+    def _start_background(self) -> Iterator[BackgroundJob]:
+        """Yield the jobs that workers divide by shard, in the order in which they must finish."""
+        job, jobs = self._job, list[tuple[Callable[..., Iterable[None]], Callable[[], None]]]()
+        for source in filter(lambda each: each.options.poll, job.inputs.values()):
+            jobs.append((Poller(writer := self._writer(), source).run, writer.close))
+        if job.is_timed:
+            jobs.append((Timekeeper(writer := self._writer()).fire, writer.close))
+            jobs.append((Timekeeper(writer := self._writer()).expire, writer.close))
+        for name in job.receivers:
+            sender = Sender(context := Context(job, self._state.store, self._tuning), name)
+            self.all_counts.append(context.counts)
+            jobs.append((sender.run, sender.close))
+        if jobs:
+            self._divide(None)
+            yield BackgroundJob(self._divide, lambda: None, self._buffer.fail)
+        for run, close in jobs:
+            yield BackgroundJob(partial(self._on_shards, run), close, self._buffer.fail)
+
+    def _divide(self, end: int | None) -> Iterable[None]:
+        self._shards = share(self._state, self.heartbeat.id, self._job.shards)
+        return ()
+
+    def _on_shards(self, run: Callable[..., Iterable[None]], end: int | None) -> Iterable[None]:
+        """At the end of an input it does all that is due, whoever's shard that is."""
+        return run(range(self._job.shards) if end else self._shards, end)
+
+    def _apply(self, lane: int, writer: Writer) -> None:
+        while chunks := self._buffer.take(lane):
+            size, added = sum(chunk.taken for chunk in chunks), writer.fanouts.added
+            if size:
+                changes = (change for chunk in chunks for change in chunk.empty())
+                writer.apply(changes, partial(self._buffer.await_earlier, chunks))
+            self._buffer.finish(chunks)
+            if writer.fanouts.added > added:
+                self._fanouts.wake()
+            if lane == HOT:
+                writer.counts["hot"] += size
+                time.sleep(HOT_PAUSE_S)
+
+    def _advance(self, writer: Writer, end: int | None) -> Iterator[float]:
+        started = time.monotonic()
+        if end:
+            writer.finish()
+        elif not self._buffer.error and writer.fanouts.advance() and not self._buffer.is_behind:
+            # Resting as long as it worked leaves the store at least half to the other changes.
+            yield time.monotonic() - started
+        else:
+            yield FANOUT_REST_S
+
+    def _finish(self, jobs: Iterable[BackgroundJob], end: int) -> None:
+        for job in jobs:
+            if not self._buffer.error:
+                job.finish(end)
+        if self._buffer.error:
+            raise self._buffer.error

@@ -1,0 +1,23 @@
+"""A piece of a pass, as text that any engine can carry."""
+
+import hashlib
+from collections.abc import Iterator
+
+import msgspec
+
+from tidemill.core.writer import Writer
+
+
+class Task(msgspec.Struct, frozen=True):
+    """Its text names it in the store, so each kind has a fixed tag, and a dump can resume."""
+
+    def encode(self) -> str:
+        return msgspec.json.encode(self).decode()
+
+    @property
+    def name(self) -> str:
+        return hashlib.sha256(self.encode().encode()).hexdigest()[:16]
+
+    def run(self, writer: Writer) -> Iterator[None]:
+        """Yield between pages, where the task may be stopped. It must be safe to repeat."""
+        raise NotImplementedError

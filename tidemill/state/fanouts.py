@@ -1,0 +1,88 @@
+"""A change that reaches very many roots leaves a task in the store, and the stream goes on.
+
+A link's row has a cell for each walk over its roots that is owed. A walk that has begun is
+finished, so that a row which keeps changing cannot starve the last roots. One new walk then serves
+all that were asked for meanwhile.
+"""
+
+import os
+import time
+from collections.abc import Callable, Mapping
+
+from tidemill.state.heartbeat import peers
+from tidemill.state.layout import FANOUT, OWED
+from tidemill.state.state import State
+from tidemill.state.values import FanOut
+
+PAGE_ROWS = 250
+"""Small, so that other changes never wait long for the store."""
+
+
+Owed = dict[bytes, FanOut]
+"""The walks over one link, by their cells' names."""
+
+
+def pending(state: State) -> dict[bytes, Owed]:
+    return {
+        row: {name: FANOUT.cell.decode(value) for name, value in sorted(cells.items())}
+        for page in state.pages(FANOUT.start)
+        for row, cells in page.items()
+    }
+
+
+class FanOuts:
+    """Adds fan-outs, and works them off in pages by calling `build(source, roots)`."""
+
+    def __init__(
+        self, state: State, build: Callable[[str, Mapping[bytes, str]], None], worker: str = ""
+    ) -> None:
+        self._state, self._build, self._worker = state, build, worker
+        self.added = 0
+
+    def add(self, link: bytes, source: str, place: str) -> None:
+        self._save(FANOUT.join(link), OWED.join(time.time_ns(), os.urandom(8)), source, place, b"")
+        self.added += 1
+
+    def advance(self, rows: int = PAGE_ROWS) -> bool:
+        """Build a page for each fan-out that no other worker is on. Say if there was any."""
+        found = False
+        for row, owed in pending(self._state).items():
+            owner = owed[_next(owed)].owner.decode(errors="replace")
+            if owner == self._worker or owner not in peers(self._state):
+                self._step(row, owed, rows)
+                found = True
+        return found
+
+    def finish(self, rows: int) -> None:
+        """Do all that is owed now, whoever else is on it."""
+        for row, owed in pending(self._state).items():
+            while owed:
+                self._step(row, owed, rows)
+
+    def _step(self, row: bytes, owed: Owed, rows: int) -> None:
+        state = self._state
+        current, done = owed[name := _next(owed)], []
+        if not current.cursor:
+            # A new name, or another worker's cursor could stand for changes that it came before.
+            done, name = list(owed), OWED.join(name[OWED.since_ns], os.urandom(8))
+        found = state.store.members(state.sets, [row[FANOUT.link]], rows, current.cursor)
+        roots = [root for _, members in found for root in members]
+        if current.source in state.job.chains:
+            self._build(current.source, dict.fromkeys(roots, current.place))
+        if len(roots) < rows:
+            done.append(name)
+        else:
+            owed[name] = self._save(row, name, current.source, current.place, roots[-1])
+        if done:
+            state.delete({row: done})
+        for each in done:
+            owed.pop(each, None)
+
+    def _save(self, row: bytes, name: bytes, source: str, place: str, cursor: bytes) -> FanOut:
+        owed = FanOut(source, place, cursor, self._worker.encode(), time.time())
+        self._state.put({row: {name: FANOUT.cell.encode(owed)}})
+        return owed
+
+
+def _next(owed: Owed) -> bytes:
+    return max(owed, key=lambda name: owed[name].cursor)

@@ -1,0 +1,104 @@
+"""Each worker writes a heartbeat a second. It is the one sign of who is alive.
+
+`status` reports from it, and workers divide shards and adopt each other's fan-outs by it.
+"""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+
+from tidemill.model.errors import StoreError, TakenOver
+from tidemill.model.times import UNITS, now_ms
+from tidemill.state.layout import HEARTBEAT
+from tidemill.state.state import State
+from tidemill.state.values import Heartbeat
+
+DUMP = "dump"
+"""The id of the heartbeat of the latest dump."""
+TAKEOVER_MS = 6000
+"""Peers take a silent worker's share this soon. If it is only slow, two do the same work."""
+FORGOTTEN_MS = UNITS["w"]
+BEATS_PER_RATE = 5
+BEATS_PER_SWEEP = 10
+
+
+def ending(error: BaseException) -> str:
+    """A worker that another revision has displaced has not failed."""
+    return "stopped" if isinstance(error, TakenOver) else str(error) or type(error).__name__
+
+
+def heartbeats(state: State) -> list[Heartbeat]:
+    return [each for _, each in state.load(HEARTBEAT)]
+
+
+def peers(state: State) -> dict[str, Heartbeat]:
+    """Return the workers that can be counted on for their share, by id."""
+    alive = (each for each in heartbeats(state) if each.is_alive and each.id != DUMP)
+    return {each.id: each for each in alive if each.seen > now_ms() - TAKEOVER_MS}
+
+
+def share(state: State, worker: str, shards: int, input: str | None = None) -> set[int]:
+    """Return a worker's shards, when all the live ones, or all that read an input, divide them."""
+    ids = sorted(
+        {worker, *(id for id, each in peers(state).items() if input in (None, each.input))}
+    )
+    return set(range(ids.index(worker), shards, len(ids)))
+
+
+def forget(state: State, found: Iterable[Heartbeat]) -> None:
+    """Remove those that are not alive."""
+    if rows := {HEARTBEAT.join(e.id): [HEARTBEAT.cell.name] for e in found if not e.is_alive}:
+        state.delete(rows)
+
+
+class Reporter:
+    """Writes one heartbeat again and again, with the latest counts and their rates."""
+
+    def __init__(self, state: State, heartbeat: Heartbeat) -> None:
+        self.heartbeat, self._state = heartbeat, state
+        self._earlier: deque[tuple[float, Mapping[str, int]]] = deque(maxlen=BEATS_PER_RATE)
+        self._earlier.append((time.monotonic(), {}))
+        self._stop, self._thread = threading.Event(), threading.Thread()
+
+    def beat(self, counts: Mapping[str, int]) -> None:
+        ours, now, (then, before) = self.heartbeat, time.monotonic(), self._earlier[0]
+        gains = {name: counts[name] - before.get(name, 0) for name in counts}
+        ours.rates = {name: gain / (now - then) for name, gain in gains.items() if gain > 0}
+        ours.counts, ours.seen = dict(counts), now_ms()
+        self._earlier.append((now, ours.counts))
+        self._state.save(HEARTBEAT, {HEARTBEAT.join(ours.id): ours})
+
+    def start(self, read: Callable[[], Mapping[str, int]]) -> None:
+        """Beat in the background. `read` returns the counts, and may fill the heartbeat in."""
+
+        def repeat() -> None:
+            beats = 0
+            while not self._stop.wait(1):
+                with suppress(StoreError):  # the work itself will meet it, and say so
+                    self.beat(read())
+                    if beats % BEATS_PER_SWEEP == 0:
+                        self._sweep()
+                beats += 1
+            with suppress(StoreError):
+                self._state.store.probe()
+                self.beat(read())
+                self._sweep()
+
+        self._thread = threading.Thread(target=repeat, daemon=True)
+        self._thread.start()
+
+    def end(self, how: str) -> None:
+        self.heartbeat.ended = how
+        self._stop.set()
+        self._thread.join()
+
+    def _sweep(self) -> None:
+        """This worker stands for those that read its input before."""
+        ours = self.heartbeat
+        others = (each for each in heartbeats(self._state) if each.id not in (ours.id, DUMP))
+        old = now_ms() - FORGOTTEN_MS
+        forget(
+            self._state, (each for each in others if each.input == ours.input or each.seen < old)
+        )

@@ -1,0 +1,184 @@
+"""The stored format: every row key and cell name, and what each cell holds.
+
+No other module spells a key or slices one by offsets. docs/reference/format.md is written from the
+declarations here, with their docstrings. Numbers in keys are big-endian, so that they sort.
+"""
+
+import msgspec
+
+from tidemill.model.change import VERSION_BYTES
+from tidemill.state.keys import HASH, REST, Cell, Keyspace, Parts
+from tidemill.state.values import (
+    LETTERS,
+    Alert,
+    Difference,
+    FanOut,
+    FilePosition,
+    Fingerprint,
+    Heartbeat,
+    Item,
+    Letter,
+    LogMark,
+    Report,
+    Revision,
+    Trace,
+    TraceRequest,
+    Unfinished,
+    Verified,
+    Watermark,
+)
+
+FORMAT = "1"
+
+# The tables. Output tables have their own names, and `rows.RowCodec` spells their rows.
+STATE_TABLE, SETS_TABLE, QUEUE_TABLE = "{}.state", "{}.sets", "queue.{}"
+
+# Parts of names.
+
+PREFIX = slice(1 + HASH)
+"""Begins all the keys of one mirror, one index or one kind of link."""
+STAMP = Parts(generation=2, version=VERSION_BYTES)
+"""Names a mirror's cell. A version is an epoch (2), a position (8, 8, 4) and a run (8)."""
+IS_LOGGED = -8
+"""The index of the run's first byte: zero if a dump loaded the row, since a run is a ticket."""
+CHILD = Parts(key=REST, stamp=2 + VERSION_BYTES)
+"""Names an index's cell: a child's key, and the stamp of that copy of it."""
+TICKETED = Parts(subject=REST, ticket=8)
+"""Names a cell of which the highest ticket counts: a claim, a window's result, a group's part."""
+MEMBER = Keyspace[bytes](b"m", root=12, ticket=8)
+"""Names one root's share of a group, by a hash of its key."""
+BRANCH = Keyspace[bytes](b"c", digit=1, ticket=8)
+"""Names the summary of one child of a group's node."""
+SUMMARY = Parts(tag=4, packed=REST)
+"""The value of both: a digest of the group's definition, and the partial aggregates."""
+SPLIT = b"split"
+"""Marks a node whose members have moved to its children."""
+TIMER_CELL = Parts(shard=1, root=REST)
+"""Names a timer's cell. Only a rule on absence has a root."""
+OWED = Parts(since_ns=8, nonce=8)
+"""Names a fan-out by the time of the oldest change that it serves."""
+DATED = Parts(end=8, row=REST)
+"""Names a row of a variable or a rule by the end of its window."""
+LOG = Parts(partition=1, since=6, nonce=6)
+"""Names what one writer has added to one partition of a queue."""
+
+# The state table.
+
+JOB = Keyspace[bytes](b"job")
+"""The cells of the next section."""
+MIRROR = Keyspace[bytes](b"m", source=HASH, key=REST)
+"""A cell for each `STAMP`: a packed record, some of its fields, or nothing for a delete."""
+INDEX = Keyspace[bytes](b"c", source_and_fields=HASH, parent=REST)
+"""A cell for each `CHILD`, with a copy of its mirror cell."""
+TOKEN = Keyspace(b"t", Cell(b"ticket", bytes), mirror=6, bucket=1)
+"""The ticket at which a looked-up row in this bucket last changed."""
+CLAIM = Keyspace[bytes](b"o", table=HASH, root=REST)
+"""A `TICKETED` cell with the keys of the rows, or the groups, that a root gave."""
+GROUP = Keyspace[bytes](b"g", table=HASH, node=REST)
+"""`MEMBER`, `BRANCH` and `SPLIT` cells. A node is its period (8) if any, a hash (16) and digits."""
+WINDOW = Keyspace(b"w", Cell(b"e", bytes), name=HASH, shard=1, end=8, chunk=REST)
+"""With a chunk, some packed events of one period. Without, `TICKETED` results of one window."""
+TIMER = Keyspace[bytes](b"t", name=HASH, due=8, quiet_until=8, nonce=8)
+"""An empty cell for each `TIMER_CELL` that is due then."""
+THRESHOLD = Keyspace[bytes](b"h", rule=HASH, key=REST)
+"""A cell for each time (8) from which a threshold holds."""
+OUTBOX = Keyspace(b"x", Cell(b"alert", Alert), receiver=HASH, end=8, id=REST)
+"""An alert that the receiver has yet to take."""
+LATEST = Keyspace[bytes](b"latest")
+"""An empty cell for each step of time (8) in which some event arrived."""
+RECENT = Keyspace[bytes](b"recent/", table=REST)
+"""An empty `DATED` cell for each of the table's newest rows."""
+FANOUT = Keyspace(b"f/", Cell(b"", FanOut, msgspec.msgpack), link=REST)
+"""A cell for each walk over the link's roots that is `OWED`."""
+LETTER = Keyspace(b"dead/", Cell[Letter](b"letter", LETTERS, msgspec.msgpack), id=REST)
+"""A dead letter."""
+HEARTBEAT = Keyspace(b"pulse/", Cell(b"pulse", Heartbeat), worker=REST)
+"""The latest heartbeat of a worker, or of `dump`."""
+BATCH = Keyspace(b"flight/", Cell(b"since", bytes), writer=REST)
+"""When the writer's batch in progress began, in seconds. Empty between batches."""
+WATERMARK = Keyspace(b"progress/", Cell(b"", Watermark), reader=REST)
+"""A cell for each input and partition."""
+POSITION = Keyspace(b"position/", Cell(b"at", str), reader=REST, input=REST)
+"""How far an input is written. For `binlog`, it holds [file number, offset]."""
+FILE_POSITION = Keyspace(b"position/", Cell(b"mark", FilePosition), reader=REST, path_hash=REST)
+"""The same for a file, with its name in the cell `path`."""
+OFFSETS = Keyspace[bytes](b"position/", reader=REST, cluster=REST, topic=REST)
+"""A cell for each partition of a Kafka topic, with its next offset."""
+POLL = Keyspace[bytes](b"position/", reader=REST, poll=REST, source=REST)
+"""A polled source's cells `cursor`, and `by` for who polled it last."""
+FILES = Keyspace(b"version/", Cell(b"files", bytes), revision=REST, offset=REST)
+"""A piece of a revision's packed files."""
+RUNNING = Keyspace(b"live/", Cell(b"", Report), attempt=REST)
+"""A cell for each task of one run of a command."""
+STOP = Keyspace(b"stop/", Cell(b"stop", Report), attempt=REST)
+"""Asks those tasks to end."""
+DONE = Keyspace(b"done/", Cell(b"", Report), run=REST)
+"""A cell for each finished task of a dump, whichever attempt did it."""
+SUSPECT = Keyspace(
+    b"suspect/", Cell(b"difference", Difference, msgspec.msgpack), run=REST, row=REST
+)
+"""A row that a verify will look at again."""
+TRACE = Keyspace(b"trace/", Cell(b"story", Trace), time_and_nonce=REST)
+"""A trace on its way to `tidemill trace`."""
+TICKET = Keyspace[bytes](b"ticket")
+"""The store's own counter of tickets."""
+
+# The cells of the row `job`.
+
+FORMAT_CELL = Cell(b"format", str)
+"""The format's number."""
+OWNER = Cell(b"job", Fingerprint)
+"""The job that owns the store."""
+STATE_ID = Cell(b"id", str)
+"""With the generation, it makes the `reader` of positions. A new one forgets them."""
+FLOOR = Keyspace[bytes](b"floor:", source=REST, stamp=2 + VERSION_BYTES)
+"""Empty. The source's cells below the highest stamp count as absent."""
+HORIZON = Keyspace[bytes](b"horizon:", name=REST, time=8)
+"""When it was raised. Events or rows from before the highest time have expired."""
+EXPIRED, TIDIED = Cell(b"expired", bytes), Cell(b"tidied", bytes)
+"""The packed horizons up to which rows have been deleted, and their traces removed."""
+REVISIONS = Cell(b"versions", list[Revision])
+"""The current revision, and then earlier ones."""
+PROPOSED = Cell(b"proposed", str)
+"""The revision that `publish` asks the workers to try, and a nonce."""
+STALE = Cell(b"stale", bytes)
+"""Not empty while some rows are those of earlier logic."""
+ERA = Cell(b"era", bytes)
+"""New with each change of logic, so that no dump from before it resumes."""
+REPLICATED = Cell(b"copied", str)
+"""The tables whose replicas have been getting every write."""
+UNFINISHED = Cell(b"dump", Unfinished)
+"""The dump that has begun and not ended."""
+VERIFIED = Cell(b"verified", Verified)
+"""The result of the last verify."""
+TRACING = Cell(b"trace", TraceRequest)
+"""What `tidemill trace` asks for."""
+SCRATCH = Cell(b"scratch", bytes)
+"""Marks a store of verify's or of a test's, whose rows go to no sink."""
+LOG_MARK, END_MARK = Cell(b"log:", LogMark), Cell(b"end:", LogMark)
+"""Followed by an epoch: how far its log was seen to go, and when it ended."""
+SNAPSHOT_MARK = Cell(b"snapshot:", LogMark)
+"""Followed by an epoch: the position of its last snapshot."""
+MYSQL_SERVER = Cell(b"mysql:", str)
+"""Followed by an epoch: the server whose binlog it follows."""
+
+# The sets table.
+
+LINK = Keyspace[bytes](b"l", root_and_read=HASH, key=REST)
+"""The roots that have looked this key up."""
+SAMPLE = Keyspace[bytes](b"", mirror_or_index=6)
+"""About one in a thousand of its keys, by which a dump splits it into ranges."""
+
+# A queue's table.
+
+QUEUE_FORMAT = Keyspace(b"format", Cell(b"format", bytes))
+"""The format's number, and the cell `lost` once anything has been trimmed."""
+HEADS = Keyspace[bytes](b"heads")
+"""A cell for each `LOG`, with how many blocks it has had."""
+BLOCK = Keyspace(b"p", Cell(b"", list[Item], msgspec.msgpack), log=13, number=8)
+"""Some items, in a cell named after the time (8) of writing."""
+SUBSCRIBER = Keyspace[bytes](b"reader/", job=REST, reader=REST)
+"""A cell for each `LOG` with the next block to read, `since`, and `lost` if it missed any."""
+
+# Names of cells that the rows above mention.
+PATH, CURSOR, POLLED_BY, SINCE, LOST = b"path", b"cursor", b"by", b"since", b"lost"

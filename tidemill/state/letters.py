@@ -1,0 +1,47 @@
+"""Dead letters: bad records that wait in the store, within a budget, while the run goes on."""
+
+import time
+from collections.abc import Iterable, Iterator
+
+from tidemill.model.errors import TidemillError
+from tidemill.state.keys import after
+from tidemill.state.layout import LETTER
+from tidemill.state.state import Garbage, State
+from tidemill.state.values import Letter, letter_id
+
+RECOUNT_S = 1
+
+
+class DeadLetters:
+    def __init__(self, state: State, budget: int = 0) -> None:
+        self._state, self.budget = state, budget
+        self._held, self._counted_at = 0, -float(RECOUNT_S)
+
+    def add(self, letter: Letter, error: TidemillError) -> None:
+        """Store a letter, or raise the error if the budget has no room."""
+        if not self.budget:
+            raise error
+        if not self._state.row(row := LETTER.join(letter.id)):
+            if self._held >= self.budget or time.monotonic() > self._counted_at + RECOUNT_S:
+                self._held, self._counted_at = sum(1 for _ in self), time.monotonic()
+            if self._held >= self.budget:
+                spent = f"The error budget of {self.budget} is spent"
+                error.args = (f"{error}. {spent}: see `tidemill dead-letters`",)
+                raise error
+            self._held += 1
+        self._state.save(LETTER, {row: letter})
+
+    def __iter__(self) -> Iterator[Letter]:
+        return (letter for _, letter in self._state.load(LETTER))
+
+    def remove(self, ids: Iterable[str]) -> None:
+        self._state.delete(self._rows(ids))
+
+    def of_roots(self, source: str, keys: Iterable[bytes]) -> Garbage:
+        """Return the letters of these roots, which have been built after all."""
+        if not (self.budget and self._state.scan(LETTER.start, after(LETTER.start), 1)):
+            return {}
+        return self._rows(letter_id(source, key) for key in keys)
+
+    def _rows(self, ids: Iterable[str]) -> Garbage:
+        return {row: list(c) for row, c in self._state.get(list(map(LETTER.join, ids))).items()}

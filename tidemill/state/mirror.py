@@ -1,0 +1,209 @@
+"""Each source's rows by version, and the copies of children that lie under their parents.
+
+A mirror row has a cell for each stamp (generation and version), and the highest counts; if
+it holds only some fields, those below it give the rest. An index row has a cell for each child's
+key and stamp. All writes are blind, and commute.
+"""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import pairwise, product
+from typing import Any
+
+import msgspec
+
+from tidemill.model.change import PARTIAL, TOMBSTONE, Change, just_above
+from tidemill.model.errors import InputError
+from tidemill.model.records import Key, pack
+from tidemill.state.layout import CHILD, INDEX, IS_LOGGED, MIRROR, PREFIX
+from tidemill.state.state import Garbage, State
+from tidemill.stores import Cells
+
+ROWS_PER_CUT = 1024
+HELD_BYTES = 16 << 20
+COPIES_AT_ONCE = 25_000
+
+_unpack = msgspec.msgpack.Decoder(dict[str, Any]).decode
+_pack = msgspec.msgpack.Encoder().encode
+_unpack_copy = msgspec.msgpack.Decoder(tuple[bytes, bytes, bytes]).decode
+
+
+def accepted(cells: Cells, floor: bytes) -> Cells:
+    """Leave out the cells of dumps that the floor has not reached: their guards may refuse them."""
+    top = just_above(floor)
+    return {stamp: value for stamp, value in cells.items() if stamp[IS_LOGGED] or stamp <= top}
+
+
+def newest(cells: Cells | None, floor: bytes) -> bytes:
+    """Return the packed record that a mirror row holds, or TOMBSTONE."""
+    if not cells or (stamp := max(cells)) < floor:
+        return TOMBSTONE
+    if (stamp[IS_LOGGED] or stamp == floor) and not cells[stamp].startswith(PARTIAL):
+        return cells[stamp]
+    if not (cells := accepted(cells, floor)):
+        return TOMBSTONE
+    base, *patches = _needed(cells)
+    if base < floor or cells[base][:1] in (TOMBSTONE, PARTIAL):
+        return TOMBSTONE  # until the rest of the row arrives
+    record = _fields(cells[base])
+    for stamp in patches:
+        record |= _fields(cells[stamp])
+    return pack(record)
+
+
+def children(cells: Cells | None, floor: bytes) -> list[bytes]:
+    """Return the packed records that an index row holds. Some may have left this parent."""
+    if not cells:
+        return []
+    if floor and not floor[IS_LOGGED] and all([name.endswith(floor) for name in cells]):  # noqa: C419
+        return list(cells.values())  # as the last dump left them
+    rows: dict[bytes, Cells] = defaultdict(dict)
+    for name, value in cells.items():
+        rows[name[CHILD.key]][name[CHILD.stamp]] = value
+    return [value for row in rows.values() if (value := newest(row, floor))]
+
+
+def _needed(cells: Cells) -> list[bytes]:
+    """Return, oldest first, the stamps that still give a field. Mostly that is just the newest."""
+    stamps: list[bytes] = []
+    covered: set[str] = set()
+    for stamp in sorted(cells, reverse=True):
+        if not cells[stamp].startswith(PARTIAL):
+            return [stamp, *reversed(stamps)]
+        if not stamps or _fields(cells[stamp]).keys() - covered:
+            stamps.append(stamp)
+            covered |= _fields(cells[stamp]).keys()
+    return stamps[::-1]
+
+
+def _fields(value: bytes) -> dict[str, Any]:
+    """Untyped, since a cell from an earlier generation may have other fields."""
+    return _unpack(value.removeprefix(PARTIAL))
+
+
+class Index:
+    """Finds a source's rows by the fields that name their parent."""
+
+    def __init__(self, source: str, key: Key) -> None:
+        self.key = key
+        self.prefix = INDEX.join((source, *key.fields))
+
+    def parent(self, value: bytes) -> bytes | None:
+        try:
+            return self.key.of(_fields(value))
+        except InputError:
+            return None
+
+    def parents(self, cells: Cells) -> set[bytes]:
+        """Return each parent that any of a row's versions names, or could in another order."""
+        values, fields = [value for value in cells.values() if value], self.key.fields
+        if PARTIAL in [value[:1] for value in values]:
+            named = product(*({_fields(value).get(field) for value in values} for field in fields))
+            values = [pack(dict(zip(fields, each, strict=True))) for each in named]
+        return set(filter(None, map(self.parent, values)))
+
+
+class Mirror:
+    """The stored copies of a job's sources, and their indexes.
+
+    The writer and a dump's tasks write through it, and `newest` and `children` read what it wrote.
+    Its writes may come in any order and any number of times, and readers still see the same record.
+    """
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self.prefixes = {name: MIRROR.join(name) for name in state.job.sources}
+        self.indexes: dict[str, dict[tuple[str, ...], Index]] = {name: {} for name in self.prefixes}
+        for source, fields in state.job.indexes:
+            key = Key(fields, state.job.sources[source].types)
+            self.indexes[source][fields] = Index(source, key)
+
+    def write(self, changes: Iterable[Change], generation: bytes) -> dict[bytes, Change]:
+        """Write collapsed changes, and return the newest by its row's key."""
+        latest: dict[bytes, Change] = {}
+        rows: dict[bytes, Cells] = defaultdict(dict)
+        for change in changes:
+            latest[row := self.prefixes[change.source] + change.key] = change
+            rows[row][generation + change.version] = change.value
+        self._put(rows)
+        return latest
+
+    def load(
+        self, source: str, pages: Iterable[Mapping[bytes, bytes]], stamp: bytes
+    ) -> Iterator[None]:
+        """Write and index a snapshot's packed records, by key, without reading anything back.
+
+        Copies wait, to be written by parent: scattered writes cost more as a store grows.
+        """
+        start, copies = self.prefixes[source], list[bytes]()
+        for values in pages:
+            self._put({start + key: {stamp: value} for key, value in values.items()})
+            for index in self.indexes[source].values():
+                copies += (
+                    _pack((index.prefix + parent, key, value))
+                    for key, value in values.items()
+                    if (parent := index.parent(value))
+                )
+            if sum(map(len, copies)) > HELD_BYTES:
+                self._put_copies(copies, stamp)
+                copies = []
+            yield
+        self._put_copies(copies, stamp)
+
+    def index(
+        self, rows: Iterable[tuple[str, bytes, Cells]], floors: Mapping[str, bytes]
+    ) -> tuple[Garbage, dict[Any, bytes]]:
+        """Copy each (source, key, cells) under every parent that it names, or has named.
+
+        Returns the cells that are now outdated, and a child for each (source, fields, parent).
+        """
+        copies: dict[bytes, Cells] = defaultdict(dict)
+        garbage: Garbage = defaultdict(list)
+        touched = {}
+        for source, key, cells in rows:
+            needed = list(cells)
+            if len(cells) > 1:
+                settled = accepted(cells, floors[source])
+                needed = [*_needed(settled), *(cells.keys() - settled.keys())]
+            if older := [stamp for stamp in cells if stamp not in needed]:
+                garbage[self.prefixes[source] + key] = older
+            for fields, index in self.indexes[source].items():
+                for parent in index.parents(cells):
+                    row = index.prefix + parent
+                    copies[row] |= {key + stamp: cells[stamp] for stamp in needed}
+                    if older:
+                        garbage[row] += [key + stamp for stamp in older]
+                    touched[source, fields, parent] = key
+        self._put(copies)
+        return garbage, touched
+
+    def ranges(self, prefix: bytes, rows: int) -> list[tuple[bytes, bytes]]:
+        """Split the keys that begin with a prefix into ranges of about this many rows."""
+        step = max(1, rows // ROWS_PER_CUT)
+        cuts = self.cuts(prefix)
+        # No packed key begins with this byte.
+        edges = [prefix, *(prefix + cut for cut in cuts[step - 1 :: step]), prefix + b"\xff"]
+        return list(pairwise(edges))
+
+    def cuts(self, prefix: bytes) -> list[bytes]:
+        """Return about one in ROWS_PER_CUT of the keys that follow a prefix."""
+        return dict(self._state.store.members(self._state.sets, [prefix], 1 << 30)).get(prefix, [])
+
+    def _put_copies(self, copies: list[bytes], stamp: bytes) -> None:
+        copies.sort()
+        for at in range(0, len(copies), COPIES_AT_ONCE):
+            rows: dict[bytes, Cells] = defaultdict(dict)
+            for row, key, value in map(_unpack_copy, copies[at : at + COPIES_AT_ONCE]):
+                rows[row][key + stamp] = value
+            self._put(rows)
+
+    def _put(self, rows: Mapping[bytes, Cells]) -> None:
+        self._state.put(rows)
+        # A sample of the keys lets a dump split a table evenly without scanning it first.
+        cuts = defaultdict(list)
+        for row in rows:
+            if zlib.crc32(row) % ROWS_PER_CUT == 0:
+                cuts[row[PREFIX]].append(row[MIRROR.key])
+        if cuts:
+            self._state.store.add(self._state.sets, cuts)

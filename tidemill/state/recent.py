@@ -1,0 +1,33 @@
+"""A list of the newest rows of each variable and rule, whose tables are in the order of keys."""
+
+import heapq
+from collections.abc import Mapping
+
+from tidemill.model.records import Record
+from tidemill.state.layout import DATED, RECENT
+from tidemill.state.rows import RowCodec
+from tidemill.state.state import State
+
+KEPT = 100
+
+
+def note(state: State, table: str, ends: Mapping[bytes, int]) -> None:
+    """Take the keys of some rows that were written, each with its time."""
+    if names := heapq.nlargest(KEPT, (DATED.join(end, row) for row, end in ends.items())):
+        state.put({RECENT.join(table): dict.fromkeys(names, b"")})
+        if older := _names(state, table)[KEPT:]:
+            state.delete({RECENT.join(table): older})
+
+
+def newest(state: State, table: str) -> list[Record]:
+    keys = [name[DATED.row] for name in _names(state, table)]
+    rows, codec = state.store.get(table, keys), RowCodec(state.job.tables[table])
+    return [codec.record(key, rows[key]) for key in dict.fromkeys(keys) if key in rows]
+
+
+def last_end(state: State, table: str) -> int:
+    return max((int.from_bytes(name[DATED.end]) for name in _names(state, table)), default=0)
+
+
+def _names(state: State, table: str) -> list[bytes]:
+    return sorted(state.row(RECENT.join(table)), reverse=True)

@@ -1,0 +1,138 @@
+"""An output row as text that any HBase client can read. docs/stores.md gives the encoding."""
+
+import re
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import starmap
+from typing import Any
+
+import msgspec
+
+from tidemill.model.errors import DamagedRow, InputError, unknown
+from tidemill.model.limits import MAX_KEY_BYTES, MAX_RECORD_BYTES, TOO_LARGE
+from tidemill.model.records import Key, Record, Schema, convert
+from tidemill.model.schemas import ENTRIES, Table
+from tidemill.model.types import TYPES, to_json
+from tidemill.stores import Cells, Store
+
+JSON_CELL = b"json"
+JSON = TYPES["json"]
+SALT = b"%02x|"
+
+
+class RowCodec:
+    """Turns one output table's records into row keys and cells, and back."""
+
+    def __init__(self, table: Table) -> None:
+        self.table = table
+        self._columns = [(name, name.encode(), kind) for name, kind in table.types.items()]
+        self._spellings = {n: (c, kind.plain, kind.to_text) for n, c, kind in self._columns}
+
+    @property
+    def salts(self) -> list[bytes]:
+        """What the row keys of a salted table begin with."""
+        return [SALT % number for number in range(self.table.salt)]
+
+    def key(self, packed: bytes) -> bytes:
+        """Spell a packed key as text."""
+        return self._spelled(self.table.key.decode(packed))
+
+    def start(self, values: Sequence[Any]) -> bytes:
+        """Return what the keys begin with whose first fields have these values."""
+        return self._spelled(values) + b"|"
+
+    def _spelled(self, values: Sequence[Any]) -> bytes:
+        types = self.table.key.types
+        if len(types) == 1:
+            text = types[0].to_text(values[0])
+        else:
+            parts = (kind.to_text(value) for kind, value in zip(types, values, strict=False))
+            text = b"|".join(part.replace(b"\\", b"\\\\").replace(b"|", b"\\|") for part in parts)
+        if salt := self.table.salt:
+            text = SALT % (zlib.crc32(types[0].to_text(values[0])) % salt) + text
+        if not 0 < len(text) <= MAX_KEY_BYTES:
+            raise InputError(f"a row key takes 1 to {MAX_KEY_BYTES} bytes, not {len(text)}")
+        return text
+
+    def root(self, row: bytes) -> bytes | None:
+        """Return the packed key of the root that a row key names, if it can name one."""
+        return self.packed(row, self.table.root.key)
+
+    def packed(self, row: bytes, key: Key) -> bytes | None:
+        """Read a row key as the table's key, or as one that begins it."""
+        row = row[len(SALT % 0) :] if self.table.salt else row
+        parts = split_key(row) if len(self.table.key.fields) > 1 else [row]
+        try:
+            values = [kind.from_text(part) for kind, part in zip(key.types, parts, strict=False)]
+            return key.of(dict(zip(key.fields, values, strict=True)))
+        except (InputError, ValueError):
+            return None
+
+    def cells(self, record: Mapping[str, Any]) -> Cells:
+        if not record.keys() <= self._spellings.keys():
+            extra = next(name for name in record if name not in self.table.types)
+            raise InputError(unknown(f"field in {self.table.name}", extra, self.table.types))
+        if self.table.entry:
+            cells = {b"%03d" % n: to_json(each) for n, each in enumerate(record[ENTRIES])}
+        elif self.table.layout == "json":
+            cells = {
+                JSON_CELL: to_json({n: self._typed(n, record.get(n)) for n in self._spellings})
+            }
+        else:
+            cells = {}
+            for name, value in record.items():
+                column, plain, to_text = self._spellings[name]
+                if type(value) is plain or (value := self._typed(name, value)) is not None:
+                    cells[column] = to_text(value)
+        if sum(map(len, cells.values())) > MAX_RECORD_BYTES:
+            raise InputError(TOO_LARGE)
+        return cells
+
+    def record(self, row: bytes, cells: Cells) -> Record:
+        try:
+            if entry := self.table.entry:
+                entries = [_from_json(entry, cells[rank]) for rank in sorted(cells)]
+                return {f: entries[0][f] for f in self.table.key.fields} | {ENTRIES: entries}
+            if self.table.layout == "json":
+                return _from_json(self.table, cells[JSON_CELL])
+            return {
+                name: kind.from_text(cells[column]) if column in cells else None
+                for name, column, kind in self._columns
+            }
+        except (InputError, KeyError, ValueError):
+            raise DamagedRow(
+                f"row {row.decode(errors='backslashreplace')!r} of {self.table.name} does not fit"
+                " the job's fields: `tidemill verify` shows its wrong cells, and --repair mends it"
+            ) from None
+
+    def line(self, record: Record) -> bytes:
+        """Spell a record as `export` prints it."""
+        return msgspec.json.encode(record) + b"\n"
+
+    def get(self, store: Store, key: Sequence[Any]) -> Record | None:
+        if (packed := self.table.key.encode(key)) is None:
+            return None
+        cells = store.get(self.table.name, [row := self.key(packed)]).get(row)
+        return self.record(row, cells) if cells else None
+
+    def export(self, store: Store) -> Iterator[Record]:
+        for page in store.pages(self.table.name):
+            yield from starmap(self.record, page.items())
+
+    def _typed(self, name: str, value: Any) -> Any:
+        # Unlike input, a step's text in a json field is a JSON string.
+        kind = self.table.types[name]
+        return value if kind is JSON else convert(name, kind, value)
+
+
+def split_key(text: bytes) -> list[bytes]:
+    escaped = re.findall(rb"((?:\\.|[^|\\])*)\|", text + b"|", re.DOTALL)
+    return [re.sub(rb"\\(.)", rb"\1", part, flags=re.DOTALL) for part in escaped]
+
+
+def _from_json(schema: Schema, text: bytes) -> Record:
+    raw = msgspec.json.decode(text)
+    return {
+        name: raw.get(name) if kind is JSON else convert(name, kind, raw.get(name))
+        for name, kind in schema.types.items()
+    }

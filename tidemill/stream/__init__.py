@@ -1,1 +1,0 @@
-"""Keeping tables current from a feed of changes."""

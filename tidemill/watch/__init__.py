@@ -1,1 +1,0 @@
-"""What the person on call sees: metrics, status, explanations and traces."""
