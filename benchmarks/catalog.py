@@ -34,14 +34,19 @@ class Bench:
         return Bench(self.folder / str(items), items, self.runs)
 
     def tidemill(
-        self, kind: str, *options: object, job: Path = CATALOG, stream: bool = True
+        self,
+        kind: str,
+        *options: object,
+        job: Path = CATALOG,
+        stream: bool = True,
+        program: tuple[str, ...] = TIDEMILL,
     ) -> tuple[Cost, ...]:
         with fresh(kind) as store:
             site = job, "--store", store, *options, "--input"
-            costs = [cost(*TIDEMILL, "full", *site, self.history.snapshot)]
+            costs = [cost(*program, "full", *site, self.history.snapshot)]
             assert not wrong(store, self.history.before, job)
             if stream:
-                costs.append(cost(*TIDEMILL, "stream", *site, self.changes, "--until-idle"))
+                costs.append(cost(*program, "stream", *site, self.changes, "--until-idle"))
                 assert not wrong(store, self.history.after, job)
         return tuple(costs)
 
@@ -84,6 +89,16 @@ def by_hand(bench: Bench) -> Iterator[Result]:
                 yield Result(f"{work} / plain script", took["ours"], theirs, target=0.1)
             else:
                 yield Result(f"{work} / one process", took["ours"], took["one"])
+
+
+def earlier(bench: Bench, command: Path) -> Iterator[Result]:
+    """Beside the `tidemill` command of another release."""
+    bench.resized(bench.items // SLOW_SHARE).tidemill("HBase")  # warms the servers up
+    for kind in "embedded", "HBase":
+        theirs = partial(bench.tidemill, kind, program=(str(command),))
+        costs = medians(bench.runs, {"ours": partial(bench.tidemill, kind), "theirs": theirs})
+        for name, ours, other in zip(("full", "stream"), *costs.values(), strict=True):
+            yield Result(f"{name}, {kind} / other release", ours.seconds, other.seconds, target=1)
 
 
 def containers(bench: Bench) -> Iterator[Result]:

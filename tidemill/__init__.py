@@ -40,6 +40,6 @@ __all__ = [
     "open_store",
 ]
 
-# Plugins for release 1 had to take their base classes from these modules.
+# Plugins for Tidemill 0.1 had to take their base classes from these modules.
 for _old in "stream.feed", "formats.event", "run.container", "run.session", "run.work":
     sys.modules[f"tidemill.{_old}"] = sys.modules[__name__]

@@ -12,6 +12,7 @@ import happybase
 import pytest
 
 from tests.support.helpers import (
+    CATALOG,
     copying,
     eventually,
     full,
@@ -25,7 +26,9 @@ from tests.support.helpers import (
 from tests.support.shop import write_lines
 from tests.support.upstream import Database
 from tidemill import TidemillError, Worker, load_job, open_store
+from tidemill.formats.decoder import Decoder
 from tidemill.formats.lines import read_line
+from tidemill.formats.message import RowChange
 from tidemill.model.change import event
 from tidemill.model.errors import InputError
 from tidemill.state.queue import Queue
@@ -316,3 +319,10 @@ def test_a_reader_that_lost_a_delete_recovers_from_an_export(tmp_path, store, em
         embedded,
     )
     assert list(table(second, embedded)) == [2, 3]
+
+
+def test_a_change_that_comes_with_no_message_has_the_same_limit():
+    row = {"id": 1, "name": "x" * (9 << 20), "country": "", "rating": 1}
+    given = RowChange("insert", "seller", (), None, row, None, position=1, is_plain=True)
+    with pytest.raises(TidemillError, match="over the limit of 8 MiB"):
+        Decoder(load_job(CATALOG), "debezium", 0).decode(given)

@@ -71,3 +71,12 @@ def test_flush_waits_for_fanouts(writer):
         worker.flush()
         assert names(writer.state.store) == ["v2"] * 10
         assert not fanouts.pending(writer.state)
+
+
+def test_a_walk_that_stands_still_is_taken_from_a_worker_that_beats(store, monkeypatch):
+    stocked(store, "stuck").apply(renamed(2))
+    writer = Writer(JOB, store, Tuning())
+    Reporter(writer.state, Heartbeat("stuck")).beat({})
+    monkeypatch.setattr(fanouts, "STUCK_S", 0)
+    assert writer.fanouts.advance()
+    assert names(store) == ["v2"] * 10

@@ -106,3 +106,12 @@ def test_a_record_with_no_readable_key_holds_the_sweep_back(job, location):
     full(job, location, write(job / "in", t_csv=f"id,n\n1,2\n{rows}"), "1")
     assert values(job, location)[1] == 50
     assert letters(job, location) == []
+
+
+def test_a_root_that_passes_frees_the_budget_for_a_later_page(job, location):
+    stream(
+        job, location, write_lines(job / "a", [change("u", 1, {"id": 1, "n": 0})]), error_budget=1
+    )
+    log = write_lines(job / "b", [change("u", 2, {"id": key, "n": 2 - key}) for key in (1, 2)])
+    stream(job, location, log, error_budget=1, page_rows=1, processes=1, threads=1)
+    assert ["id=2" in letter["error"] for letter in letters(job, location)] == [True]

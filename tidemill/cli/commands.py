@@ -64,11 +64,15 @@ def options(
 def full(
     job: JobPath,
     input: Annotated[
-        str, typer.Option(help="A folder, hdfs://HOST/PATH or mysql://USER@HOST/DB.")
+        str,
+        typer.Option(help="A folder, hdfs://HOST/PATH, mysql://USER@HOST/DB, or a plugin's URL."),
     ] = "",
     as_of: AsOf = None,
     allow_deletes: Annotated[
-        bool, typer.Option("--allow-deletes", help="Accept a source that lost over a tenth.")
+        bool,
+        typer.Option(
+            "--allow-deletes", help="Accept a snapshot that deletes over a tenth of a source."
+        ),
     ] = False,
     error_budget: Budget = None,
     on: On = "local",
@@ -93,7 +97,8 @@ def stream(
     input: Annotated[
         str,
         typer.Option(
-            help="A file, a folder, kafka://HOST:PORT/TOPIC, mysql://USER@HOST/DB or queue://NAME."
+            help="A file, a folder, kafka://HOST:PORT/TOPIC, mysql://USER@HOST/DB, queue://NAME, "
+            "or a plugin's URL."
         ),
     ] = "",
     format: Annotated[str, typer.Option(help="debezium, canal or maxwell.")] = "debezium",
@@ -101,10 +106,13 @@ def stream(
         bool, typer.Option("--until-idle", help="End when there is nothing more to read.")
     ] = False,
     from_start: Annotated[
-        bool, typer.Option("--from-start", help="Forget the positions, and read all that is there.")
+        bool,
+        typer.Option(
+            "--from-start", help="Read the input from its start, not from the saved position."
+        ),
     ] = False,
     error_budget: Budget = None,
-    on: Annotated[str, typer.Option(help="The container: local or beam.")] = "local",
+    on: Annotated[str, typer.Option(help="The engine to run on: local or beam.")] = "local",
     conf: Conf = None,
     store: Store = None,
 ) -> None:

@@ -40,7 +40,7 @@ def verify(
     conf: Conf = None,
     store: Store = None,
 ) -> None:
-    """Work every row out again, and compare. Exits 1 if any is wrong."""
+    """Compute every row again, and compare it with the stored one. Exits 1 if any is wrong."""
     shown = 0
 
     def report(difference: Difference, repaired: bool) -> None:

@@ -24,7 +24,7 @@ Key = Annotated[list[str], typer.Argument(help="A value for each field of the ke
 Json = Annotated[bool, typer.Option("--json", help="Print it as JSON.")]
 Conf = Annotated[str | None, typer.Option(help="A profile: a name in conf/, or a file.")]
 Store = Annotated[str | None, typer.Option(help="A folder, or hbase://HOST:PORT/PREFIX.")]
-On = Annotated[str, typer.Option(help="The container: local, hadoop, spark or beam.")]
+On = Annotated[str, typer.Option(help="The engine to run on: local, hadoop, spark or beam.")]
 AsOf = Annotated[
     str | None, typer.Option(help="Log position of the first change that the snapshot lacks.")
 ]

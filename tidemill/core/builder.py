@@ -1,4 +1,4 @@
-"""Work out the rows of some roots. Nothing here writes them."""
+"""Run the executors over a page of roots, to compute their rows. The writer writes them."""
 
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -26,7 +26,7 @@ LEASE_ATTEMPTS = 3
 
 
 class Page(NamedTuple):
-    """Some roots, as they were read under one ticket, and what they come to."""
+    """A batch of roots that were read under one ticket, with their computed output."""
 
     ticket: int
     view: View

@@ -13,7 +13,7 @@ from tidemill.formats import debezium
 from tidemill.formats.decoder import Decoder, WrongFormat
 from tidemill.formats.message import Message, RowChange
 from tidemill.model.change import Change, arrival
-from tidemill.model.errors import InputError
+from tidemill.model.errors import InputError, TidemillError
 from tidemill.model.records import Record
 from tidemill.model.settings import expand
 from tidemill.state.layout import POSITION
@@ -79,7 +79,11 @@ class Feed:
 
         Return None only with `input.until_idle`, once all that was there has been given.
         """
-        return self._poll(limit)  # type: ignore[attr-defined,no-any-return]  # release 1's name
+        return self._poll(limit)
+
+    def _poll(self, limit: int) -> Batch | None:
+        """What a feed that was written for Tidemill 0.1 defines in place of `read`."""
+        raise TidemillError(f"{type(self).__name__} must define read(limit)")
 
     def close(self) -> None:
         """Called once at the end, after a failure too."""
@@ -152,7 +156,7 @@ class Feed:
 
         return Batch(changes, commit and then)
 
-    _decode = batch  # release 1's name
+    _decode = batch  # its name in Tidemill 0.1
 
     def _position_row(self) -> bytes:
         name = hashlib.sha256(self.input.name.encode()).hexdigest()[:32]

@@ -1,4 +1,4 @@
-"""What a page of roots comes to in one table, and which rows that sets and removes."""
+"""The rows that a page of roots gives in one table, and the earlier rows that must go."""
 
 from collections.abc import Iterable
 from contextlib import suppress

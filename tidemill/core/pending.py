@@ -1,4 +1,4 @@
-"""What a write has left to do, and how it leads to the roots that must be built again."""
+"""Changes that are absorbed and not yet built, and how to find the roots that they affect."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field

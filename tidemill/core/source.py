@@ -27,7 +27,7 @@ class Source:
     """The options of the profile's section that has this connector's name."""
     feed: ClassVar[type[Feed] | None] = None
     can_poll = True
-    """False leaves a poll of this scheme to the `sql` connector."""
+    """Set False if `rows` cannot serve a `poll`. Such a URL is then handed to SQLAlchemy."""
 
     def __init__(self, input: Input, state: State) -> None:
         self.input, self._state = input, state

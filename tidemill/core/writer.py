@@ -45,9 +45,9 @@ class Helpers(Protocol):
         writer: "Writer",
         call: Callable[["Writer", T], R],
         items: Sequence[T],
-        aside: bool = False,
+        prefer_helper: bool = False,
     ) -> list[R]:
-        """Call for each item, on this writer or on another. `aside` prefers another."""
+        """Call for each item, on this writer or on another. Return the results in order."""
 
 
 class Writer:
@@ -179,7 +179,7 @@ class Writer:
     def build_roots(self, source: str, roots: Mapping[bytes, str]) -> None:
         """Build roots that no change led to just now, as for a fan-out or a repair."""
         for page in self._pages(source, roots):
-            self.propagate(merged(self._each(Writer.build, [page], aside=True)))
+            self.propagate(merged(self._each(Writer.build, [page], prefer_helper=True)))
 
     def build_range(self, chain: Chain, start: bytes, stop: bytes) -> Iterator[Pending]:
         """Build the roots in a range of mirror keys. The caller propagates or prunes each page."""
@@ -204,10 +204,10 @@ class Writer:
         return self._last_view
 
     def _each(
-        self, call: Callable[["Writer", T], R], items: Sequence[T], aside: bool = False
+        self, call: Callable[["Writer", T], R], items: Sequence[T], prefer_helper: bool = False
     ) -> list[R]:
-        if self._helpers and (aside or len(items) > 1):
-            return self._helpers.spread(self, call, items, aside)
+        if self._helpers and (prefer_helper or len(items) > 1):
+            return self._helpers.spread(self, call, items, prefer_helper)
         return [call(self, item) for item in items]
 
     def _pages(self, source: str, roots: Mapping[bytes, str]) -> list[tuple[str, Roots]]:
@@ -215,11 +215,11 @@ class Writer:
         return [(source, {key: roots[key] for key in keys}) for keys in pages]
 
     def _write_page(self, source: str, page: Page) -> Pending:
-        self._last_view, built = page.view, (key for o in page.outputs for key in o.owned)
-        parts = [Pending(garbage=[self.context.letters.of_roots(source, built)])]
+        self._last_view, parts = page.view, list[Pending]()
         for output in page.outputs:
             rows, ticket, claims = output.stage(self.context, page.ticket, page.view)
             parts += self.write(output.table, rows, ticket), Pending(garbage=[claims])
+        self.context.letters.clear_roots(source, (key for o in page.outputs for key in o.owned))
         self.counts["built"] += len(page.roots)
         return merged(parts)
 

@@ -12,7 +12,7 @@ from tidemill.model import change
 from tidemill.model.change import Change, Position, parse_position, version
 from tidemill.model.errors import InputError, unknown
 from tidemill.model.job import Job
-from tidemill.model.limits import MAX_IGNORED
+from tidemill.model.limits import MAX_IGNORED, MAX_RECORD_BYTES
 from tidemill.model.schemas import SourceSchema
 
 FORMATS = {"debezium": debezium, "canal": canal, "maxwell": maxwell}
@@ -133,7 +133,7 @@ class Decoder:
         if not (given.is_plain and row.keys() >= source.types.keys()):
             return None
         before, value = given.before or row, source.pack_plain(row)
-        if not value or debezium.may_be_unavailable(value):
+        if not value or len(value) > MAX_RECORD_BYTES or debezium.may_be_unavailable(value):
             return None
         for field in source.key.fields:
             if before.get(field) != row[field]:

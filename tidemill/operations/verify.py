@@ -174,10 +174,11 @@ class Verification:
         self._await_fanouts()
 
     def _await_fanouts(self) -> None:
-        """Wait for those that are owed now, as long as some worker is alive to do them."""
-        state, now = self.driver.state, OWED.join(time.time_ns())
-        while any(min(owed) < now for owed in fanouts.pending(state).values()):
-            if not peers(state):
+        """Wait for those that are owed now, as long as some worker gets on with them."""
+        state, now, started = self.driver.state, OWED.join(time.time_ns()), time.time()
+        while earlier := [owed for owed in fanouts.pending(state).values() if min(owed) < now]:
+            moved = max(started, *(walk.touched for owed in earlier for walk in owed.values()))
+            if not peers(state) or time.time() > moved + 3 * fanouts.STUCK_S:
                 log.warning("a stopped stream left fan-outs unfinished: run it again")
                 return
             if self.driver.stop.wait(0.2):

@@ -56,11 +56,11 @@ class ProcessPool:
         there: Callable[["Session", T], R],
         here: Callable[[T], R],
         items: Sequence[T],
-        aside: bool = False,
+        prefer_helper: bool = False,
     ) -> list[R]:
         """Return each item's result: from `there` in a helper, or from `here` if none took it.
 
-        `there` must be picklable. With `aside`, a helper that has started gets them all.
+        `there` must be picklable. With `prefer_helper`, a helper that has started gets them all.
         """
         futures = [Future[R]() for _ in items]
         for future, item in zip(futures[::-1], items[::-1], strict=True):
@@ -70,7 +70,7 @@ class ProcessPool:
             for number, future in enumerate(futures):
                 for done in (each for each in futures[number:] if each.done()):
                     done.result()  # a helper's failure stops this process's share too
-                if not (aside and self._ready.is_set()) and future.cancel():
+                if not (prefer_helper and self._ready.is_set()) and future.cancel():
                     ours[number] = here(items[number])
             return [ours[n] if n in ours else future.result() for n, future in enumerate(futures)]
         finally:
@@ -81,12 +81,12 @@ class ProcessPool:
         writer: Writer,
         call: Callable[[Writer, T], R],
         items: Sequence[T],
-        aside: bool = False,
+        prefer_helper: bool = False,
     ) -> list[R]:
         def here(item: T) -> tuple[R, Counter[str]]:
             return call(writer, item), Counter()
 
-        answers = self.map(self._work, partial(_write, call), here, items, aside)
+        answers = self.map(self._work, partial(_write, call), here, items, prefer_helper)
         for _, counts in answers:
             writer.counts.update(counts)
         return [result for result, _ in answers]

@@ -18,6 +18,9 @@ PAGE_ROWS = 250
 """Small, so that other changes never wait long for the store."""
 
 
+STUCK_S = 10
+"""A walk that has not moved for this long is anyone's, even if its worker has a heartbeat."""
+
 Owed = dict[bytes, FanOut]
 """The walks over one link, by their cells' names."""
 
@@ -28,6 +31,13 @@ def pending(state: State) -> dict[bytes, Owed]:
         for page in state.pages(FANOUT.start)
         for row, cells in page.items()
     }
+
+
+def is_attended(state: State, owed: Owed, but: str | None = None) -> bool:
+    """Say if a worker, other than `but`, is alive and getting on with these walks."""
+    current = owed[_next(owed)]
+    owner = current.owner.decode(errors="replace")
+    return owner != but and current.touched > time.time() - STUCK_S and owner in peers(state)
 
 
 class FanOuts:
@@ -47,8 +57,7 @@ class FanOuts:
         """Build a page for each fan-out that no other worker is on. Say if there was any."""
         found = False
         for row, owed in pending(self._state).items():
-            owner = owed[_next(owed)].owner.decode(errors="replace")
-            if owner == self._worker or owner not in peers(self._state):
+            if not is_attended(self._state, owed, but=self._worker):
                 self._step(row, owed, rows)
                 found = True
         return found

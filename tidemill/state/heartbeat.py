@@ -41,9 +41,14 @@ def peers(state: State) -> dict[str, Heartbeat]:
 
 def share(state: State, worker: str, shards: int, input: str | None = None) -> set[int]:
     """Return a worker's shards, when all the live ones, or all that read an input, divide them."""
-    ids = sorted(
-        {worker, *(id for id, each in peers(state).items() if input in (None, each.input))}
-    )
+
+    def is_reading(peer: Heartbeat) -> bool:
+        # A reader that is stuck still beats, but writes none of its places.
+        written = max((place.written for place in peer.places.values()), default=peer.started)
+        return peer.input == input and written > now_ms() - TAKEOVER_MS
+
+    others = (id for id, peer in peers(state).items() if input is None or is_reading(peer))
+    ids = sorted({worker, *others})
     return set(range(ids.index(worker), shards, len(ids)))
 
 

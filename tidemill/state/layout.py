@@ -39,7 +39,7 @@ PREFIX = slice(1 + HASH)
 """Begins all the keys of one mirror, one index or one kind of link."""
 STAMP = Parts(generation=2, version=VERSION_BYTES)
 """Names a mirror's cell. A version is an epoch (2), a position (8, 8, 4) and a run (8)."""
-IS_LOGGED = -8
+RUN_FIRST_BYTE = -8
 """The index of the run's first byte: zero if a dump loaded the row, since a run is a ticket."""
 CHILD = Parts(key=REST, stamp=2 + VERSION_BYTES)
 """Names an index's cell: a child's key, and the stamp of that copy of it."""
@@ -144,7 +144,7 @@ PROPOSED = Cell(b"proposed", str)
 STALE = Cell(b"stale", bytes)
 """Not empty while some rows are those of earlier logic."""
 ERA = Cell(b"era", bytes)
-"""New with each change of logic, so that no dump from before it resumes."""
+"""A random id that each change of logic renews, so that no dump from before it resumes."""
 REPLICATED = Cell(b"copied", str)
 """The tables whose replicas have been getting every write."""
 UNFINISHED = Cell(b"dump", Unfinished)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from tidemill.model.errors import TidemillError
 from tidemill.state.keys import after
 from tidemill.state.layout import LETTER
-from tidemill.state.state import Garbage, State
+from tidemill.state.state import State
 from tidemill.state.values import Letter, letter_id
 
 RECOUNT_S = 1
@@ -35,13 +35,9 @@ class DeadLetters:
         return (letter for _, letter in self._state.load(LETTER))
 
     def remove(self, ids: Iterable[str]) -> None:
-        self._state.delete(self._rows(ids))
+        self._state.delete(self._state.get(list(map(LETTER.join, ids))))
 
-    def of_roots(self, source: str, keys: Iterable[bytes]) -> Garbage:
-        """Return the letters of these roots, which have been built after all."""
-        if not (self.budget and self._state.scan(LETTER.start, after(LETTER.start), 1)):
-            return {}
-        return self._rows(letter_id(source, key) for key in keys)
-
-    def _rows(self, ids: Iterable[str]) -> Garbage:
-        return {row: list(c) for row, c in self._state.get(list(map(LETTER.join, ids))).items()}
+    def clear_roots(self, source: str, keys: Iterable[bytes]) -> None:
+        """Remove the letters of these roots, which have been built after all."""
+        if self.budget and self._state.scan(LETTER.start, after(LETTER.start), 1):
+            self.remove(letter_id(source, key) for key in keys)

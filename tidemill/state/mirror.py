@@ -16,7 +16,7 @@ import msgspec
 from tidemill.model.change import PARTIAL, TOMBSTONE, Change, just_above
 from tidemill.model.errors import InputError
 from tidemill.model.records import Key, pack
-from tidemill.state.layout import CHILD, INDEX, IS_LOGGED, MIRROR, PREFIX
+from tidemill.state.layout import CHILD, INDEX, MIRROR, PREFIX, RUN_FIRST_BYTE
 from tidemill.state.state import Garbage, State
 from tidemill.stores import Cells
 
@@ -32,14 +32,14 @@ _unpack_copy = msgspec.msgpack.Decoder(tuple[bytes, bytes, bytes]).decode
 def accepted(cells: Cells, floor: bytes) -> Cells:
     """Leave out the cells of dumps that the floor has not reached: their guards may refuse them."""
     top = just_above(floor)
-    return {stamp: value for stamp, value in cells.items() if stamp[IS_LOGGED] or stamp <= top}
+    return {stamp: value for stamp, value in cells.items() if stamp[RUN_FIRST_BYTE] or stamp <= top}
 
 
 def newest(cells: Cells | None, floor: bytes) -> bytes:
     """Return the packed record that a mirror row holds, or TOMBSTONE."""
     if not cells or (stamp := max(cells)) < floor:
         return TOMBSTONE
-    if (stamp[IS_LOGGED] or stamp == floor) and not cells[stamp].startswith(PARTIAL):
+    if (stamp[RUN_FIRST_BYTE] or stamp == floor) and not cells[stamp].startswith(PARTIAL):
         return cells[stamp]
     if not (cells := accepted(cells, floor)):
         return TOMBSTONE
@@ -56,7 +56,7 @@ def children(cells: Cells | None, floor: bytes) -> list[bytes]:
     """Return the packed records that an index row holds. Some may have left this parent."""
     if not cells:
         return []
-    if floor and not floor[IS_LOGGED] and all([name.endswith(floor) for name in cells]):  # noqa: C419
+    if floor and not floor[RUN_FIRST_BYTE] and all([name.endswith(floor) for name in cells]):  # noqa: C419
         return list(cells.values())  # as the last dump left them
     rows: dict[bytes, Cells] = defaultdict(dict)
     for name, value in cells.items():

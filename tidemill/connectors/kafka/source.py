@@ -180,7 +180,7 @@ class KafkaFeed(Feed):
         }
 
     def _commit(self, offsets: Offsets) -> None:
-        """Right even after a rebalance: all that lies before these offsets is written."""
+        """Store the offsets. That is safe after a rebalance too: all before them is written."""
         rows: dict[bytes, dict[bytes, bytes]] = {}
         for (topic, number), offset in offsets.items():
             rows.setdefault(self._row(topic), {})[b"%d" % number] = b"%d" % offset

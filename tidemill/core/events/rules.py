@@ -1,4 +1,7 @@
-"""Decide which keys alert. An alert goes to the outbox before its table, so none is lost."""
+"""Evaluate rules, and raise their alerts.
+
+An alert goes to the outbox before its table, so a crash between the two loses none.
+"""
 
 import hashlib
 from bisect import bisect_right

@@ -14,7 +14,10 @@ from tidemill.runtime.stream.dispatch import HOT
 
 @dataclass(eq=False)
 class Chunk:
-    """Some changes of one poll, for one lane. `then` commits the poll's position."""
+    """A slice of one poll's changes, for one lane.
+
+    The last slice of a poll has `then`: a callback that commits the poll's position.
+    """
 
     lane: int
     changes: Sequence[Change]
@@ -24,13 +27,13 @@ class Chunk:
     is_applied: bool = False
     is_done: bool = False
 
-    def empty(self) -> Sequence[Change]:
+    def take_changes(self) -> Sequence[Change]:
         changes, self.changes = self.changes, ()
         return changes
 
 
 class Buffer:
-    """The lanes share one bound, so a busier one has more of it."""
+    """The bounded queues between a reader and its threads. All the lanes share one bound."""
 
     def __init__(self, tuning: Tuning) -> None:
         self._tuning = tuning

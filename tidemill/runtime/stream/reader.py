@@ -54,7 +54,7 @@ class Reader:
         while True:
             yield from self._await_revision()
             try:
-                if (yield from self._read()):
+                if (yield from self._run_revision()):
                     return
             except TakenOver:
                 if not self._is_outdated():
@@ -79,8 +79,8 @@ class Reader:
         known = revisions.history(self._state) if self._revision else []
         return bool(known) and known[0].id != self._revision
 
-    def _read(self) -> Generator[int, None, bool]:
-        """Say if the input has ended."""
+    def _run_revision(self) -> Generator[int, None, bool]:
+        """Read and apply until the input ends (True) or another revision is published (False)."""
         state, is_at_end = self._state, False
         heartbeat = Heartbeat(input=self._input.name, version=self._revision)
         input = msgspec.structs.replace(self._input, worker=heartbeat.id)
@@ -126,14 +126,14 @@ class Reader:
                 marked = now_ms()
                 if self._is_outdated():
                     return False
-                self._consider(worker.heartbeat)
+                self._answer_proposal(worker.heartbeat)
             yield size
         mark()
         worker.end(input, started)
         return True
 
-    def _consider(self, heartbeat: Heartbeat) -> None:
-        """Say if a proposed revision loads on this machine. Another process tries it."""
+    def _answer_proposal(self, heartbeat: Heartbeat) -> None:
+        """Tell `publish` if its revision loads on this machine. A subprocess tries to load it."""
 
         def answer(proposal: str) -> None:
             try:

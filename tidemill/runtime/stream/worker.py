@@ -96,7 +96,7 @@ class Worker:
             self._finish([*self._background, self._fanouts], now_ms())
 
     def end(self, input: str, time_ms: int) -> None:
-        """Say that an input has been read to its end, as that stood at a time."""
+        """Finish all work for an input that was read to its end, as it stood at `time_ms`."""
         self._buffer.flush()
         self._finish([self._fanouts], time_ms)
         self._watermarks.release(input)
@@ -185,7 +185,7 @@ class Worker:
         while chunks := self._buffer.take(lane):
             size, added = sum(chunk.taken for chunk in chunks), writer.fanouts.added
             if size:
-                changes = (change for chunk in chunks for change in chunk.empty())
+                changes = (change for chunk in chunks for change in chunk.take_changes())
                 writer.apply(changes, partial(self._buffer.await_earlier, chunks))
             self._buffer.finish(chunks)
             if writer.fanouts.added > added:
