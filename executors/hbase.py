@@ -3,7 +3,7 @@ from typing import Any
 from pydantic import Field
 
 from tidemill import Executor, Record, batch
-from tidemill.model.expression import Expression, ExpressionText
+from tidemill.model.expression import ExpressionText, in_step
 from tidemill.model.records import convert
 from tidemill.model.settings import expand
 from tidemill.model.spec import Name, Options, TypeName
@@ -25,11 +25,12 @@ class HBaseGet(Executor):
 
     @classmethod
     def wire(cls, step: Wiring) -> Shape:
-        step.require("row", Expression(step.params["row"]).names, step.record().fields)
+        step.expression("row", step.params["row"], step.record().fields)
         return Shape({field: parse_type(kind) for field, kind in step.params["fields"].items()})
 
     def init(self, params: dict[str, Any]) -> None:
-        self._table, self._row = ForeignTable(expand(params["url"])), Expression(params["row"]).of
+        self._table = ForeignTable(expand(params["url"]))
+        self._row = in_step(params["row"], params.get("null_safe", False))
         self._columns = {
             f"{params['family']}:{field}": (field, parse_type(kind))
             for field, kind in params["fields"].items()

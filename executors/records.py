@@ -8,16 +8,17 @@ from pydantic import Field
 
 from tidemill import DROP, Executor, Record
 from tidemill.model.errors import unknown
-from tidemill.model.expression import Expression, ExpressionText
+from tidemill.model.expression import ExpressionText, in_step
 from tidemill.model.spec import Names, Options
+from tidemill.model.types import Type
 from tidemill.model.wiring import Shape, Wiring
 
 
-def _visible(step: Wiring) -> list[str] | None:
+def _visible(step: Wiring) -> dict[str, Type | None] | None:
     """An expression sees the first input's fields, and each further input under its name."""
     step.params["others"] = step.names[1:]
     fields = step.record().fields
-    return None if fields is None else [*fields, *step.names[1:]]
+    return None if fields is None else {**fields, **dict.fromkeys(step.names[1:])}
 
 
 def _scope(record: Record, names: Sequence[str], others: Sequence[Any]) -> Record:
@@ -32,11 +33,11 @@ class Filter(Executor):
 
     @classmethod
     def wire(cls, step: Wiring) -> Shape:
-        step.require("where", Expression(step.params["where"]).names, _visible(step))
+        step.expression("where", step.params["where"], _visible(step))
         return step.inputs[0]
 
     def init(self, params: dict[str, Any]) -> None:
-        self._where = Expression(params["where"]).of
+        self._where = in_step(params["where"], params.get("null_safe", False))
         self._others = params.get("others", ())
 
     def execute(self, record: Record | None, *others: Any) -> Any:
@@ -61,14 +62,15 @@ class Compute(Executor):
     def wire(cls, step: Wiring) -> Shape:
         visible = _visible(step)
         for field, text in step.params["set"].items():
-            step.require("set", Expression(text).names, visible)
-            visible = visible and [*visible, field]
+            step.expression("set", text, visible)
+            visible = visible and {**visible, field: None}
         shape = step.inputs[0]
         fields = shape.fields and {**shape.fields, **dict.fromkeys(step.params["set"])}
         return Shape(fields, shape.key)
 
     def init(self, params: dict[str, Any]) -> None:
-        self._fields = {field: Expression(text).of for field, text in params["set"].items()}
+        null_safe = params.get("null_safe", False)
+        self._fields = {field: in_step(text, null_safe) for field, text in params["set"].items()}
         self._others = params.get("others", ())
 
     def execute(self, record: Record | None, *others: Any) -> Record | None:

@@ -12,7 +12,7 @@ import pytest
 from tests.support.helpers import full, rebuild, table, write
 from tests.support.shop import write_lines
 from tidemill import load_job, open_store
-from tidemill.core import groups
+from tidemill.core import trees
 from tidemill.core.writer import Writer
 from tidemill.model.change import delete, upsert, version
 from tidemill.model.settings import Tuning
@@ -61,7 +61,7 @@ chains:
 
 @pytest.fixture
 def sales(tmp_path, monkeypatch):
-    monkeypatch.setattr(groups, "LEAF", 3)
+    monkeypatch.setattr(trees, "LEAF", 3)
     return write(tmp_path / "sales", job_yaml=SALES)
 
 

@@ -12,6 +12,7 @@ from tidemill import plugins
 from tidemill.cli import operate, repair
 from tidemill.cli.demo import run_demo
 from tidemill.cli.shared import (
+    Again,
     AsOf,
     Budget,
     Conf,
@@ -21,11 +22,12 @@ from tidemill.cli.shared import (
     Store,
     TableName,
     drive,
+    noting_failure,
     written,
 )
 from tidemill.cli.terminal import counted
 from tidemill.jobfile.load import load_job
-from tidemill.model.caveats import caveats
+from tidemill.model.caveats import caveats, null_caveats
 from tidemill.model.errors import TidemillError
 from tidemill.model.graph import mermaid
 from tidemill.operations.ddl import create_tables
@@ -74,21 +76,24 @@ def full(
             "--allow-deletes", help="Accept a snapshot that deletes over a tenth of a source."
         ),
     ] = False,
+    allow_gap: Annotated[
+        bool, typer.Option("--allow-gap", help="Accept a position far ahead of the live stream.")
+    ] = False,
+    rewind: Annotated[
+        bool,
+        typer.Option(
+            "--rewind", help="Take a wrong position or expiry back. Streams read their input again."
+        ),
+    ] = False,
+    again: Again = False,
     error_budget: Budget = None,
     on: On = "local",
     conf: Conf = None,
     store: Store = None,
 ) -> None:
     """Load a snapshot or an archive, and build every row. Run it again to resume."""
-    drive(
-        "full",
-        job,
-        on,
-        conf,
-        store,
-        lambda d: passes.full(d, input, as_of, allow_deletes),
-        error_budget,
-    )
+    flags = passes.Flags(as_of, allow_deletes, allow_gap, rewind, again)
+    drive("full", job, on, conf, store, lambda d: passes.full(d, input, *flags), error_budget)
 
 
 @app.command()
@@ -123,19 +128,21 @@ def stream(
             driver.state.forget_positions()
         return driver.stream(input, format, until_idle)
 
-    drive("stream", job, on, conf, store, follow, error_budget)
+    with noting_failure(job, conf, store, input):
+        drive("stream", job, on, conf, store, follow, error_budget)
 
 
 @app.command()
 def rebuild(
     job: JobPath,
+    again: Again = False,
     error_budget: Budget = None,
     on: On = "local",
     conf: Conf = None,
     store: Store = None,
 ) -> None:
-    """Build every row again from the stored copies of the sources, after a change of logic."""
-    drive("rebuild", job, on, conf, store, passes.rebuild, error_budget)
+    """Make every row, and all state behind it, again from the stored copies of the sources."""
+    drive("rebuild", job, on, conf, store, lambda d: passes.rebuild(d, again), error_budget)
 
 
 app.command()(repair.verify)
@@ -168,7 +175,7 @@ def thresholds(
 def export(job: JobPath, table: TableName, conf: Conf = None, store: Store = None) -> None:
     """Print a table as JSON Lines."""
     with written(job, conf, store) as state:
-        rows = RowCodec(state.job.table(table))
+        rows = RowCodec(state.job.table(table), state)
         sys.stdout.buffer.writelines(map(rows.line, rows.export(state.store)))
         sys.stdout.flush()
 
@@ -183,7 +190,7 @@ def get(
 ) -> None:
     """Print one row as JSON. Exits 1 if there is none."""
     with written(job, conf, store) as state:
-        rows = RowCodec(state.job.table(table))
+        rows = RowCodec(state.job.table(table), state)
         if (record := rows.get(state.store, key)) is None:
             raise TidemillError(f"{table} has no row {' '.join(key)}")
         sys.stdout.buffer.write(rows.line(record))
@@ -199,7 +206,7 @@ def check(job: JobPath, conf: Conf = None, store: Store = None) -> None:
     steps = sum(len(chain.steps) for chain in loaded.chains.values())
     steps += sum(name in loaded.tables for name in loaded.nodes)
     print(f"{loaded.name} is fine: {steps} steps write {', '.join(loaded.tables)}")
-    for caveat in caveats(loaded):
+    for caveat in *caveats(loaded), *null_caveats(loaded):
         print(caveat)
     if not loaded.is_flat and not caveats(loaded):
         print("it has parity: a replay gives the same tables as the stream")

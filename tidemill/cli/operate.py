@@ -20,8 +20,6 @@ from tidemill.operations import trace as tracing
 from tidemill.runtime import revisions
 from tidemill.runtime.profile import Profile
 from tidemill.runtime.work import unpack
-from tidemill.state import heartbeat
-from tidemill.state.layout import STALE
 from tidemill.state.state import State
 from tidemill.state.values import TraceRequest
 
@@ -33,15 +31,15 @@ def status(
     json: Json = False,
     max_lag: MaxLag = 60,
     forget: Annotated[
-        bool, typer.Option("--forget", help="Drop the workers that have gone.")
+        bool, typer.Option("--forget", help="Drop the workers and staged dumps that have gone.")
     ] = False,
     conf: Conf = None,
     store: Store = None,
 ) -> None:
     """Show the workers, the lag and any dump. Exits 1 if the job is unhealthy."""
-    with running(job, conf, store) as state:
+    with running(job, conf, store, or_staged=True) as state:
         if forget:
-            heartbeat.forget(state, heartbeat.heartbeats(state))
+            statuses.forget_the_gone(state)
         found, _ = statuses.read(state, max_lag)
     print(msgspec.json.encode(found).decode() if json else reports.status(found))
     if found.problems:
@@ -102,18 +100,25 @@ def publish(
         location = store or (None if conf else state.store.location)
         tuning = Profile(job_file(job), conf).conf.worker
         if restore:
-            if len(known := revisions.history(state)) < 2:
-                raise TidemillError("the store holds no earlier version of this job")
-            folder = job_file(job).resolve().parent / ".tidemill" / "versions" / known[1].id
-            job = str(unpack(revisions.files(state, known[1].id), folder))
+            earlier = publishing.earlier_revision(state)
+            folder = job_file(job).resolve().parent / ".tidemill" / "versions" / earlier
+            job = str(unpack(revisions.files(state, earlier), folder))
             state = State(load_job(job), state.store)
-            print(f"the files of version {known[1].id} are in {folder}")
+            print(f"the files of version {earlier} are in {folder}")
+        before = state.stored() or state.ours
         try:
-            id, workers = publishing.publish(state, tuning)
+            id, workers = publishing.publish(state, tuning, restore)
         except TidemillError as error:
             raise TidemillError(f"{error}\nrefused: the job runs on as it was") from error
         print(f"version {id} is published: {terminal.counted(len(workers), 'worker(s)')} took it")
-        if state.noted(STALE):
+        release = state.stored() or before
+        if not restore and before.rolled_back.keys() - release.rolled_back.keys():
+            print("this brings back a version that had been rolled back")
+        if release.unready:
+            print(
+                f"until a rebuild, these keep the rows that they have: {', '.join(release.unready)}"
+            )
+        if release.is_stale:
             profile = ["--conf", conf] if conf else []
             profile += ["--store", location] if location and (store or restore) else []
             print("earlier logic wrote the rows that are there; to bring them up to date, run:")

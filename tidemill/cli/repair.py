@@ -79,7 +79,7 @@ def dead_letters(
     store: Store = None,
 ) -> None:
     """List the records that the error budget let a run pass by, as JSON Lines."""
-    with written(job, conf, store) as state:
+    with written(job, conf, store, or_staged=True) as state:
         letters = DeadLetters(state)
         if drop:
             known = {letter.id for letter in letters}

@@ -54,12 +54,16 @@ def _status(found: Status) -> Iterator[str]:
         yield f"rate: {', '.join(rates)}"
     if found.watermark is not None:
         yield f"watermark: {time_text(found.watermark)}, held by {found.held_by}"
-    if name := found.slowest_step:
+    if found.stalls:
+        yield f"slowest step: {found.slowest_step}, stuck for {found.stalls[0].seconds:,} s"
+    elif name := found.slowest_step:
         step, total = found.steps[name], sum(each.seconds for each in found.steps.values())
         cost = f"{1e6 * step.seconds / max(1, step.calls):,.1f} µs a record"
         yield f"slowest step: {name}, {cost}, {step.seconds / (total or 1):.0%} of the steps' time"
     yield f"snapshot: {found.snapshot or 'none'}"
-    if dump := found.dump:
+    if (dump := found.dump) and dump.refusal:
+        yield f"refused, and changed nothing: a {dump.command}: {dump.refusal}"
+    elif dump:
         done = f", {dump.done:.0%} of its tasks done" if dump.done is not None else ""
         how = "running" if dump.is_running else "unfinished"
         yield f"{how}: {dump.command}, in its {dump.stage} pass{done}"

@@ -4,18 +4,22 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from typing import Annotated
 
 import typer
 
 from tidemill.cli import terminal
+from tidemill.core.feed import Input
 from tidemill.jobfile.load import just_its_name, load_job
-from tidemill.model.errors import JobError, TidemillError
+from tidemill.model.errors import JobError, Stopped, StoreError, TidemillError
 from tidemill.model.job import Job
+from tidemill.model.times import now_ms
 from tidemill.runtime import revisions
-from tidemill.runtime.driver import Driver
+from tidemill.runtime.driver import Driver, absolute
 from tidemill.runtime.profile import Profile
+from tidemill.state import dumps
+from tidemill.state.heartbeat import note_failed_start
 from tidemill.state.state import State
 
 JobPath = Annotated[str, typer.Argument(metavar="JOB", help="The job's folder or file.")]
@@ -27,6 +31,9 @@ Store = Annotated[str | None, typer.Option(help="A folder, or hbase://HOST:PORT/
 On = Annotated[str, typer.Option(help="The engine to run on: local, hadoop, spark or beam.")]
 AsOf = Annotated[
     str | None, typer.Option(help="Log position of the first change that the snapshot lacks.")
+]
+Again = Annotated[
+    bool, typer.Option("--again", help="Bring back a version that `publish --restore` rolled back.")
 ]
 Budget = Annotated[
     int | None,
@@ -61,12 +68,17 @@ def drive(
     return counts
 
 
-def written(path: str, conf: str | None, location: str | None) -> AbstractContextManager[State]:
-    return _opened(load_job(path), conf, location)
+def written(
+    path: str, conf: str | None, location: str | None, or_staged: bool = False
+) -> AbstractContextManager[State]:
+    """Open a store that holds the job or, with `or_staged`, a first dump of it."""
+    return _opened(load_job(path), conf, location, or_staged)
 
 
 @contextmanager
-def running(path: str, conf: str | None, location: str | None) -> Iterator[State]:
+def running(
+    path: str, conf: str | None, location: str | None, or_staged: bool = False
+) -> Iterator[State]:
     """As `written`, but with the version that the workers run, even if these files are broken."""
     try:
         job, mistakes = load_job(path), None
@@ -74,7 +86,7 @@ def running(path: str, conf: str | None, location: str | None) -> Iterator[State
         if not (named := just_its_name(path)):
             raise
         job, mistakes = named, error
-    with _opened(job, conf, location) as state:
+    with _opened(job, conf, location, or_staged) as state:
         if Profile(job, conf).conf.worker.live:
             state, id = revisions.running(state, revisions.id_of(job))
         if state.job is not job:
@@ -85,10 +97,26 @@ def running(path: str, conf: str | None, location: str | None) -> Iterator[State
 
 
 @contextmanager
-def _opened(job: Job, conf: str | None, location: str | None) -> Iterator[State]:
+def noting_failure(path: str, conf: str | None, location: str | None, input: str) -> Iterator[None]:
+    """Have `status` show a stream that fails before it has a worker, even on a broken job file."""
+    started = now_ms()
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, Stopped | StoreError):
+            with suppress(TidemillError):
+                with _opened(just_its_name(path) or load_job(path), conf, location) as state:
+                    note_failed_start(state, Input(absolute(input)).name, error, started)
+        raise
+
+
+@contextmanager
+def _opened(
+    job: Job, conf: str | None, location: str | None, or_staged: bool = False
+) -> Iterator[State]:
     with Profile(job, conf).store(location) as store:
         state = State(job, store)
-        if not state.stored():
+        if not (state.stored() or (or_staged and dumps.notes(state))):
             remedy = "check --store and --conf, or run `tidemill full` first"
             raise TidemillError(f"{store.location} holds nothing of {job.name}: {remedy}")
         yield state

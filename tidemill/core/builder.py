@@ -1,6 +1,5 @@
 """Run the executors over a page of roots, to compute their rows. The writer writes them."""
 
-import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -9,7 +8,8 @@ from typing import NamedTuple
 from tidemill.core.context import Context
 from tidemill.core.events.absence import AbsenceOutput
 from tidemill.core.groups import GroupOutput
-from tidemill.core.lookups import Lookups
+from tidemill.core.lease import Lease
+from tidemill.core.lookups import Lookups, Overfull
 from tidemill.core.output import Output
 from tidemill.core.runner import Runner, Watch
 from tidemill.core.trace import Tracer, tracing
@@ -28,7 +28,7 @@ LEASE_ATTEMPTS = 3
 class Page(NamedTuple):
     """A batch of roots that were read under one ticket, with their computed output."""
 
-    ticket: int
+    lease: Lease
     view: View
     roots: dict[bytes, Cells]
     outputs: list[Output]
@@ -43,13 +43,15 @@ class Builder:
 
     def __init__(self, context: Context, watch: Watch | None = None) -> None:
         self.context, self._watch = context, watch
-        self._runners = {root: Runner(c, context.counts) for root, c in context.job.chains.items()}
+        self._runners = {root: Runner(c, context) for root, c in context.job.chains.items()}
+        self._room = dict.fromkeys(context.job.chains, context.tuning.page_rows)
+        """How many roots the next page of each chain may have."""
 
     def build(
-        self, chain: Chain, read: Callable[[], dict[bytes, Cells]], places: Mapping[bytes, str]
+        self, chain: Chain, read: Callable[[int], dict[bytes, Cells]], places: Mapping[bytes, str]
     ) -> Page:
-        """Take a ticket, then call `read` for the roots, and work them out within the lease."""
-        context = self.context
+        """Take a ticket, `read` up to a number of roots, and work them out within the lease."""
+        context, name, lapses = self.context, chain.root.name, 0
 
         def reject(tracer: Tracer | None, error: StepError) -> None:
             if tracer:
@@ -60,16 +62,21 @@ class Builder:
                 error.args = (f"{place}: {error}",)
             context.reject(letter, error)
 
-        for _ in range(LEASE_ATTEMPTS):
+        while lapses < LEASE_ATTEMPTS:
             # Ticket first: whoever misses a change holds an older ticket than the build it causes.
-            expiry = time.time() + context.tuning.lease_s
-            ticket = context.state.ticket()
-            roots, view = read(), context.state.view()
-            with tracing(context.state, view, chain, roots) as tracer:
-                outputs = self.compute(chain, roots, view.floors, partial(reject, tracer), tracer)
-            # HBase forgets a delete in the end, and a very old ticket could bring the row back.
-            if time.time() < expiry:
-                return Page(ticket, view, roots, outputs)
+            lease = Lease(context)
+            roots, view = read(self._room[name]), context.state.view()
+            try:
+                with tracing(context.state, view, chain, roots) as tracer:
+                    on_failure = partial(reject, tracer)
+                    outputs = self._compute(chain, roots, view.floors, on_failure, tracer)
+            except Overfull as overfull:
+                self._room[name] = max(1, int(len(roots) * overfull.share))
+                continue
+            if not lease.is_over:
+                self._room[name] = min(2 * self._room[name], context.tuning.page_rows)
+                return Page(lease, view, roots, outputs)
+            lapses += 1
         raise TidemillError("a page keeps outlasting its ticket: lower page_rows or raise lease_s")
 
     def read_roots(self, source: str, keys: Iterable[bytes]) -> dict[bytes, Cells]:
@@ -87,6 +94,25 @@ class Builder:
         watch: Watch | None = None,
     ) -> list[Output]:
         """Work out the output of these mirror rows, leaving out those that a step fails on."""
+        try:
+            return self._compute(chain, rows, floors, on_failure, watch)
+        except Overfull:
+            halves = _halves(rows.items())
+        return [o for half in halves for o in self.compute(chain, half, floors, on_failure, watch)]
+
+    def close(self) -> None:
+        with ExitStack() as stack:
+            for runner in self._runners.values():
+                stack.callback(runner.close)
+
+    def _compute(
+        self,
+        chain: Chain,
+        rows: Mapping[bytes, Cells],
+        floors: Mapping[str, bytes],
+        on_failure: Callable[[StepError], None],
+        watch: Watch | None,
+    ) -> list[Output]:
         root, floor = chain.root, floors[chain.root.name]
         values = {row[MIRROR.key]: newest(cells, floor) for row, cells in rows.items()}
         tables = dict.fromkeys(step.table for step in chain.steps if step.table)
@@ -103,19 +129,18 @@ class Builder:
                 raise
             on_failure(error)
             # In halves, so that many failures do not each cost a whole page.
-            rest = [item for item in rows.items() if item[0][MIRROR.key] != error.key]
-            halves = filter(None, (dict(rest[::2]), dict(rest[1::2])))
+            halves = _halves(item for item in rows.items() if item[0][MIRROR.key] != error.key)
             return [
-                o for half in halves for o in self.compute(chain, half, floors, on_failure, watch)
+                o for half in halves for o in self._compute(chain, half, floors, on_failure, watch)
             ]
         return outputs
-
-    def close(self) -> None:
-        with ExitStack() as stack:
-            for runner in self._runners.values():
-                stack.callback(runner.close)
 
     def _output(self, table: Table, roots: Iterable[bytes]) -> Output:
         if table.name in self.context.job.absences:
             return AbsenceOutput(table, roots)
         return (GroupOutput if table.group else Output)(table, roots)
+
+
+def _halves(rows: Iterable[tuple[bytes, Cells]]) -> list[dict[bytes, Cells]]:
+    listed = list(rows)
+    return list(filter(None, (dict(listed[::2]), dict(listed[1::2]))))

@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import Final
 
+from tidemill.core.activity import Activity
 from tidemill.core.meter import Metered
 from tidemill.model.errors import TidemillError
 from tidemill.model.job import Job
@@ -28,15 +29,15 @@ class Context:
     ) -> None:
         self.counts: Final[Counter[str]] = Counter()
         """The metrics, which `meter` describes. It counts every call to the store."""
-        self.state: Final = State(job, Metered(store, self.counts))
+        self.state: Final = State(job, Metered(store, self.counts), pinned=True)
         self.mirror: Final = Mirror(self.state)
         self.letters: Final = DeadLetters(self.state, tuning.error_budget)
+        self.activity: Final = Activity()
         self.job: Final = job
         self.tuning: Final = tuning
         self.cache: Final = cache
         self.quiet_until: Final = quiet_until
-        """In a dump, the time of its start. Alerts that were due by then are stored, and not sent.
-        """
+        """In a dump, the time that it counts as now. Alerts due by then are stored, not sent."""
 
     def reject(self, letter: Letter, error: TidemillError) -> None:
         """Keep a bad record as a dead letter, or raise the error if the budget has no room."""

@@ -16,6 +16,7 @@ from tidemill.model.change import Change, arrival
 from tidemill.model.errors import InputError, TidemillError
 from tidemill.model.records import Record
 from tidemill.model.settings import expand
+from tidemill.model.times import AHEAD_MS, now_ms
 from tidemill.state.layout import POSITION
 from tidemill.state.letters import DeadLetters
 from tidemill.state.state import State
@@ -130,14 +131,17 @@ class Feed:
         """Decode items. Those before one that stops the stream are applied, but not committed."""
         changes: list[Change] = []
         times: dict[str, int] = {}
+        self._restarts.refresh()
+        now = now_ms()
         try:
             for item in items:
                 made, time = self._changes(item)
                 changes += made
                 if made:
                     self.carried.add(made[0].source)
-                    # The least, in case the arrivals are only roughly in order.
-                    times[item.partition] = min(time, times.get(item.partition, time))
+                    if time <= now + AHEAD_MS:
+                        # The least, in case the arrivals are only roughly in order.
+                        times[item.partition] = min(time, times.get(item.partition, now))
             self._times |= times
         except InputError as error:
             self._error = InputError(f"{item.place}: {error}")

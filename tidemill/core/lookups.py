@@ -15,6 +15,16 @@ from tidemill.state.layout import LINK, MIRROR
 from tidemill.state.mirror import children, newest
 from tidemill.stores import Cells
 
+MAX_COPIED_BYTES = 64 << 20
+
+
+class Overfull(Exception):
+    """Each root gets its own copy of what it looks up, and these would not fit in memory."""
+
+    def __init__(self, share: float) -> None:
+        self.share = share
+        """Roughly the part of the page's roots that would."""
+
 
 def link_prefix(chain: Chain, read: Read) -> bytes:
     """Begins the key of the set of roots that have made this read with some value."""
@@ -31,6 +41,7 @@ class Lookups:
         """The roots that want each row."""
         self._values: dict[bytes, bytes] = {}
         self._rows: dict[bytes, Cells] = {}
+        self._copied = 0
 
     def ask(self, read: Read, roots: Iterable[bytes], wanted: Iterable[Any]) -> Iterator[Any]:
         """Note what each root wants, and yield what `answer` takes for it."""
@@ -61,6 +72,7 @@ class Lookups:
             self._state.store.add(self._state.sets, links)
         if any(self._asked.values()):
             self._read()
+            self._check_size()
         self._asked.clear()
 
     def answer(self, read: Read, asked_rows: Iterable[Any]) -> list[Any]:
@@ -106,6 +118,19 @@ class Lookups:
         else:
             self._rows = state.get(others) if others else {}
         self._values |= {row: newest(self._rows.get(row), floor) for row, floor in direct.items()}
+
+    def _check_size(self) -> None:
+        def size(row: bytes) -> int:
+            return len(self._values.get(row, b"")) or sum(
+                map(len, self._rows.get(row, {}).values())
+            )
+
+        shared = [
+            (row, by) for each in self._asked.values() for row, by in each.items() if len(by) > 1
+        ]
+        self._copied += sum(size(row) * (len(roots) - 1) for row, roots in shared)
+        if self._copied > MAX_COPIED_BYTES and any(len(set(roots)) > 1 for _, roots in shared):
+            raise Overfull(min(0.5, MAX_COPIED_BYTES / self._copied))
 
     def _children(self, read: Read, asked_rows: Iterable[Any]) -> list[Any]:
         source, floor = self._state.job.sources[read.source], self._floors[read.source]

@@ -73,6 +73,12 @@ class Metered(Store):
             started = perf_counter_ns()
         self._counts["store micros:members"] += micros_since(started)
 
+    def swap(self, table: str, key: bytes, name: bytes, old: bytes | None, new: bytes) -> bool:
+        return self._store.swap(table, key, name, old, new)
+
+    def last_ticket(self, table: str) -> int:
+        return self._store.last_ticket(table)
+
     def compact(self, table: str, before: int) -> None:
         self._store.compact(table, before)
 

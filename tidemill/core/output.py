@@ -10,13 +10,13 @@ from tidemill.core.context import Context
 from tidemill.model.errors import InputError
 from tidemill.model.records import Record, pack
 from tidemill.model.schemas import Table
-from tidemill.state.claims import claim
+from tidemill.state.claims import claim, claim_late
 from tidemill.state.layout import CLAIM
 from tidemill.state.rows import RowCodec
 from tidemill.state.state import Garbage, State, View
 from tidemill.stores import Cells
 
-_unpack_keys = msgspec.msgpack.Decoder(list[bytes]).decode
+claimed_keys = msgspec.msgpack.Decoder(list[bytes]).decode
 
 
 class Staged(NamedTuple):
@@ -35,6 +35,8 @@ class Output:
         self._rows = RowCodec(table)
         self._many = len(table.key.fields) > len(table.root.key.fields)
         self.owned: dict[bytes, dict[bytes, Any]] = {root: {} for root in roots}
+        self._given_up: dict[bytes, set[bytes]] | None = None
+        """By root, once its claims are stored."""
 
     def add(self, root: bytes, record: Any) -> None:
         if record is not None:
@@ -51,12 +53,20 @@ class Output:
         rows |= {row: {} for keys in given_up.values() for row in keys}
         return Staged(rows, ticket, outdated)
 
+    def claim_again(self, state: State, ticket: int) -> None:
+        """After writing too late, have each root's next build look at all that this one touched."""
+        if (given_up := self._given_up) is not None:
+            start, owned = CLAIM.join(self.table.name), self.owned
+            keys = {start + root: pack([*owned[root], *given_up.get(root, ())]) for root in owned}
+            claim_late(state, keys, ticket)
+
     def _claim(self, state: State, ticket: int) -> tuple[dict[bytes, set[bytes]], Garbage]:
         """Return the keys that each root has given up, and the claims that named them."""
         start = CLAIM.join(self.table.name)
         claims = {start + root: pack(list(owned)) for root, owned in self.owned.items()}
-        given_up, outdated = claim(state, claims, ticket, _unpack_keys)
-        return {row[CLAIM.root]: keys for row, keys in given_up.items()}, outdated
+        given_up, outdated = claim(state, claims, ticket, claimed_keys)
+        self._given_up = {row[CLAIM.root]: keys for row, keys in given_up.items()}
+        return self._given_up, outdated
 
     def _add(self, root: bytes, record: Record) -> None:
         key, root_key = self.table.key, self.table.root.key

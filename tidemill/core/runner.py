@@ -2,7 +2,6 @@
 
 import inspect
 import traceback
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
@@ -11,9 +10,11 @@ from pathlib import Path
 from time import perf_counter_ns
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from tidemill.core.activity import Call
+from tidemill.core.context import Context
 from tidemill.core.lookups import Lookups
 from tidemill.core.meter import counting, micros_since
-from tidemill.model.errors import StepError, TidemillError
+from tidemill.model.errors import StepError, TidemillError, described
 from tidemill.model.executor import DROP, Executor
 from tidemill.model.job import Chain, Step
 from tidemill.model.records import Record
@@ -39,8 +40,8 @@ Watch = Callable[[Step | None, Mapping[str, Column], float], None]
 class Runner:
     """One chain's executors, each made when first needed. A failure names its step and root."""
 
-    def __init__(self, chain: Chain, counts: Counter[str]) -> None:
-        self.chain, self._counts = chain, counts
+    def __init__(self, chain: Chain, context: Context) -> None:
+        self.chain, self._counts, self._activity = chain, context.counts, context.activity
         self._executors: dict[tuple[str, ...], Executor] = {}
         self._cleanups = ExitStack()
 
@@ -126,7 +127,8 @@ class Runner:
         """Take a result for each lineage. How many there are so far tells which one failed."""
         results: list[Any] = []
         try:
-            results.extend(lazy)
+            with self._calling(Call(self.chain, step, lineages, results)):
+                results.extend(lazy)
             if len(results) < len(lineages):
                 raise RuntimeError("StopIteration was raised")  # which ends a map quietly
         except Exception as error:
@@ -137,7 +139,8 @@ class Runner:
         self, step: Step, execute: Callable[..., Any], lineages: list[Lineage], values: list[Any]
     ) -> list[Any]:
         try:
-            results = list(execute(*map(list, values)))
+            with self._calling(Call(self.chain, step)):
+                results = list(execute(*map(list, values)))
         except Exception as error:
             if len(lineages) == 1:
                 raise self._failure(step, lineages[0], error) from error
@@ -194,9 +197,21 @@ class Runner:
     @contextmanager
     def _blaming(self, step: Step) -> Iterator[None]:
         try:
-            yield
+            with self._calling(Call(self.chain, step)):
+                yield
         except Exception as error:
             raise self._failure(step, None, error) from error
+
+    @contextmanager
+    def _calling(self, call: Call) -> Iterator[None]:
+        """Run an executor's own code."""
+        self._activity.call = None if call.step.pace else call  # an async step has a timeout
+        try:
+            yield
+        except SystemExit as exit:
+            raise TidemillError(f"it called sys.exit({exit.code!r})") from exit
+        finally:
+            self._activity.call = None
 
     def _failure(self, step: Step, at: Lineage | None, error: Exception) -> StepError:
         self._counts[f"step errors:{self.chain.label(step)}"] += 1
@@ -205,7 +220,7 @@ class Runner:
         what = str(error)
         if not isinstance(error, TidemillError):
             line = next(_own_lines(error, step.use), "")
-            what = f"{type(error).__name__}: {error}{line}"
+            what = f"{described(error)}{line}"
         return StepError(
             f"step {step.name!r} failed{where}: {what}", root.name, at[0] if at else b"", step.name
         )

@@ -1,5 +1,6 @@
 """The write path: absorb, find roots, build, write, next layer, prune."""
 
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -10,13 +11,13 @@ from typing import Any, Protocol, TypeVar
 
 from tidemill.core.builder import Builder, Page
 from tidemill.core.context import Context
-from tidemill.core.events.intake import Intake
+from tidemill.core.events.intake import Intake, expire_again, keeps
 from tidemill.core.pending import Pending, Roots, affected, merged
 from tidemill.core.runner import Watch
 from tidemill.core.sink import TableSinks
 from tidemill.formats.decoder import FULL_ROWS
 from tidemill.model.change import EVERY_KEY, PARTIAL, TOMBSTONE, Change, collapse, ticket_version
-from tidemill.model.errors import InputError
+from tidemill.model.errors import InputError, TakenOver
 from tidemill.model.job import Chain, Job
 from tidemill.model.records import pack
 from tidemill.model.schemas import Table
@@ -25,10 +26,10 @@ from tidemill.state.batches import BatchMarker
 from tidemill.state.cache import Cache, renew_tokens
 from tidemill.state.fanouts import FanOuts
 from tidemill.state.keys import after
-from tidemill.state.layout import STAMP
+from tidemill.state.layout import MIRROR, STAMP
 from tidemill.state.mirror import accepted, newest
 from tidemill.state.rows import RowCodec
-from tidemill.state.state import Garbage, View
+from tidemill.state.state import TAKEN_OVER, Garbage, View
 from tidemill.state.values import PatchLetter
 from tidemill.stores import Cells, Store
 
@@ -79,6 +80,7 @@ class Writer:
         self._batch, self._sinks = BatchMarker(self.state), TableSinks(self.state, tuning)
         reads = (read for chain in job.chains.values() for read in chain.reads)
         self._looked_up = {read.source for read in reads if not (read.children or read.own)}
+        self._expires = bool(keeps(job))
         self._last_view: View | None = None
 
     def apply(
@@ -92,7 +94,8 @@ class Writer:
         lowest = {name: floor[STAMP.version] for name, floor in view.floors.items()}
         counts = Counter(map(attrgetter("source"), changes))
         changes = [c for c in changes if c.version >= lowest[c.source]]
-        stale = counts.total() - len(changes)
+        if stale := counts.total() - len(changes):
+            self.state.view()  # which raises if that floor has been taken back
         truncates = [change for change in changes if change.key == EVERY_KEY]
         with self._batch.in_progress():
             changes = self.admit([c for c in changes if c.key != EVERY_KEY])
@@ -114,16 +117,25 @@ class Writer:
 
     def absorb(self, changes: list[Change], view: View | None = None) -> Pending:
         """Write changes to the mirrors and their indexes."""
-        generation, floors, *_ = view or self._view()
+        view, expiry = view or self._view(), time.time() + self._tuning.lease_s
+        generation, floors = view.generation, view.floors
         latest = self.mirror.write(changes, generation)
         looked_up = {row: c.source for row, c in latest.items() if c.source in self._looked_up}
         token = renew_tokens(self.state, looked_up)
         # Reading back shows the versions that others wrote, and so the parents that a child left.
-        rows = self.state.get(latest)
+        rows, current = self.state.get_with_view(latest)
+        if current.generation != generation:
+            raise TakenOver(TAKEN_OVER)
         self._cache.keep({r: (floors[s], token, rows.get(r)) for r, s in looked_up.items()})
         garbage, parents = self.mirror.index(
             ((latest[row].source, latest[row].key, cells) for row, cells in rows.items()), floors
         )
+        if self._expires and (
+            time.time() > expiry or self._view(afresh=True).horizons != view.horizons
+        ):
+            # Expiry may have come and gone. It finds a row's copies by way of its mirror.
+            self.mirror.write(changes, generation)
+            expire_again(self.state)
         keys: dict[Any, dict[bytes, str]] = defaultdict(dict)
         for change in latest.values():
             keys[change.source, None][change.key] = change.place
@@ -155,18 +167,27 @@ class Writer:
 
     def build(self, page: tuple[str, Roots]) -> Pending:
         """Work a page of roots out under a new ticket, and write its rows."""
-        source, roots = page
-        read = partial(self._builder.read_roots, source, roots)
-        return self._write_page(source, self._builder.build(self._job.chains[source], read, roots))
+        (source, roots), parts = page, []
+        chain, left = self._job.chains[source], list(roots)
+        while left:  # more than once only if they look up very large rows
+            built = self._builder.build(
+                chain, lambda most: self._builder.read_roots(source, left[:most]), roots
+            )
+            parts.append(self._write_page(source, built))
+            del left[: len(built.roots)], built
+        return merged(parts)
 
     def write(self, table: Table, rows: Mapping[bytes, Cells], ticket: int) -> Pending:
         """Set whole rows: in the store, in the table's sinks, and in the next layer's mirror."""
+        if not rows:
+            return Pending()
         self.state.store.replace(table.name, rows, ticket)
         self.counts["written"] += sum(map(bool, rows.values()))
-        if rows and table.sinks and not self._view().is_scratch:
+        if table.sinks and not self._view().is_scratch:
             self._sinks.write(table, rows, ticket)
-        if rows and (source := self._job.sources.get(table.name)) and source.is_table:
-            return self.absorb(_as_changes(table, rows, ticket_version(self._job.epoch, ticket)))
+        if (source := self._job.sources.get(table.name)) and source.is_table:
+            at = ticket_version(self._job.epoch, ticket)
+            return self.absorb(as_changes(RowCodec(table), rows, at))
         return Pending()
 
     def prune(self, pending: Pending) -> None:
@@ -183,8 +204,7 @@ class Writer:
 
     def build_range(self, chain: Chain, start: bytes, stop: bytes) -> Iterator[Pending]:
         """Build the roots in a range of mirror keys. The caller propagates or prunes each page."""
-        scan = partial(self.state.scan, limit=self._tuning.page_rows)
-        while (page := self._builder.build(chain, partial(scan, start, stop), {})).roots:
+        while (page := self._builder.build(chain, partial(self.state.scan, start, stop), {})).roots:
             start, pending = max(page.roots) + b"\0", self._write_page(chain.root.name, page)
             del page  # or two pages would be in memory at once
             yield pending
@@ -198,9 +218,10 @@ class Writer:
         with closing(self._batch), closing(self._sinks):
             self._builder.close()
 
-    def _view(self) -> View:
+    def _view(self, afresh: bool = False) -> View:
         """Each build reads it afresh, which is soon enough: absorbing twice does no harm."""
-        self._last_view = self._last_view or self.state.view()
+        if afresh or not self._last_view:
+            self._last_view = self.state.view()
         return self._last_view
 
     def _each(
@@ -216,9 +237,16 @@ class Writer:
 
     def _write_page(self, source: str, page: Page) -> Pending:
         self._last_view, parts = page.view, list[Pending]()
-        for output in page.outputs:
-            rows, ticket, claims = output.stage(self.context, page.ticket, page.view)
-            parts += self.write(output.table, rows, ticket), Pending(garbage=[claims])
+
+        def build_again() -> None:
+            for output in page.outputs:
+                output.claim_again(self.state, page.lease.ticket)
+            self.fanouts.add_roots(source, (row[MIRROR.key] for row in page.roots))
+
+        with page.lease.or_else(build_again):
+            for output in page.outputs:
+                rows, ticket, claims = output.stage(self.context, page.lease.ticket, page.view)
+                parts += self.write(output.table, rows, ticket), Pending(garbage=[claims])
         self.context.letters.clear_roots(source, (key for o in page.outputs for key in o.owned))
         self.counts["built"] += len(page.roots)
         return merged(parts)
@@ -243,7 +271,7 @@ class Writer:
                 f"{change.place}: {name} was truncated: set `on_truncate: delete` on the source, "
                 "or run `tidemill full --allow-deletes` on a new snapshot"
             )
-        self.state.raise_floors(generation + change.version, [name])
+        self.state.truncate(name, generation + change.version)
         for root, chain in self._job.chains.items():
             if name in (root, *(read.source for read in chain.reads)):
                 start = self.mirror.prefixes[root]
@@ -255,9 +283,9 @@ def _pieces(items: list[T], size: int) -> list[list[T]]:
     return [items[at : at + size] for at in range(0, len(items), size)]
 
 
-def _as_changes(table: Table, rows: Mapping[bytes, Cells], at: bytes) -> list[Change]:
+def as_changes(codec: RowCodec, rows: Mapping[bytes, Cells], at: bytes) -> list[Change]:
     """Each is read back from its cells, so a later layer sees just what a client would."""
-    codec = RowCodec(table)
+    table = codec.table
     return [
         Change(table.name, key, at, pack(codec.record(row, cells)) if cells else TOMBSTONE, "")
         for row, cells in rows.items()

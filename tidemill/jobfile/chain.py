@@ -106,6 +106,7 @@ class ChainChecker:
             spec.input,
             shapes,
             params,
+            self.document.data.get("expressions") == "sql",
         )
         shape = executor.wire(wiring)
         outputs = tuple(self._placed[name].outputs)

@@ -163,6 +163,7 @@ def _digest(spec: JobSpec, code: Code, data: Iterable[Path]) -> str:
     timing = {name: [each.get(o) for o in TIMING] for name, each in spec.sources.items()}
     rules = {name: rule | {"send": None} for name, rule in spec.rules.items()}
     steps += [timing, spec.totals, spec.variables, rules]
+    steps += [spec.expressions] * (spec.expressions != "python")
     text = json.dumps([fields, spec.tables, steps, sorted(code.texts.items())], default=str)
     digest = hashlib.sha256(text.encode())
     for path in data:

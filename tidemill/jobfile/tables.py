@@ -190,7 +190,9 @@ class Tables(Mapping[str, SourceSchema | None]):
             return members[0][""]
 
         self.steps.setdefault(root.name, []).append(own_step(name, member, [root.name], table=name))
-        group = Group(tag(spec), values.summary, summary, values.merge, values.finish, every)
+        named = {name for text in spec.values.values() for name in Expression(text).names}
+        reads = tuple(field for field in root.types if field in named)
+        group = Group(tag(spec), values.summary, summary, values.merge, values.finish, every, reads)
         fields = {field: root.types.get(field, "timestamp") for field in spec.by}
         fields |= {"start": "timestamp"} if every else {}
         start = "start" if every else None

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from tidemill.model.errors import InputError, unknown
 from tidemill.model.expression import Expression, parse
+from tidemill.model.inference import NUMBERS, check_types, type_of
 from tidemill.model.records import Record, convert
 from tidemill.model.types import TYPES, Type
 
@@ -69,6 +70,8 @@ def checked(text: str, fields: Iterable[str]) -> Expression:
     expression = Expression(text, null_safe=True)
     for name in set(expression.names).difference(fields):
         raise ValueError(unknown("field", name, fields))
+    if isinstance(fields, Mapping):
+        check_types(parse(text), fields)
     return expression
 
 
@@ -83,17 +86,12 @@ def number_type(tree: ast.expr, operands: Iterable[Type]) -> Type:
 
 
 def _type(kind: str, tree: ast.expr, expression: Expression, types: Mapping[str, Type]) -> Type:
-    for sides in ((n.left, n.right) for n in ast.walk(tree) if isinstance(n, ast.BinOp)):
-        classes = {types[s.id].python for s in sides if isinstance(s, ast.Name) and s.id in types}
-        classes |= {type(side.value) for side in sides if isinstance(side, ast.Constant)}
-        if classes == {Decimal, float}:
-            raise ValueError('a decimal and a float do not mix: write Decimal("0.1"), or float(x)')
-    if not isinstance(tree, ast.Name):
+    found = types[tree.id] if isinstance(tree, ast.Name) else type_of(tree, types)
+    if not found or (found.python in NUMBERS and not isinstance(tree, ast.Name)):
         return number_type(tree, (types[name] for name in expression.names))
-    found = types[tree.id]
     is_number = found.python in (int, float, Decimal)
     if (kind in ("sum", "average") and not is_number) or (kind != "count" and found.python is Any):
-        raise ValueError(f"{tree.id!r} is {found.name}, which has no {kind}")
+        raise ValueError(f"{ast.unparse(tree)!r} is {found.name}, which has no {kind}")
     return found
 
 
@@ -108,7 +106,9 @@ def _aggregate(kind: str, of: Callable[[Record], Any], type_: Type) -> Aggregate
     def summed(records: Sequence[Record]) -> tuple[int, Decimal]:
         if type_ is INT:
             values = [value + 0 for value in known(records)]
-            return len(values), Decimal(convert(kind, INT, sum(values)))
+            # Whether it fits in 64 bits is asked of the whole sum, which names its group.
+            whole = sum(values)
+            return len(values), Decimal(whole if type(whole) is int else convert(kind, INT, whole))
         return len(values := typed(records)), _add(map(Decimal, values))
 
     def added(partials: Sequence[tuple[int, Decimal]]) -> tuple[int, Decimal]:

@@ -1,5 +1,6 @@
 """Where a job asks for something that a replay cannot reproduce."""
 
+from tidemill.model.expression import passes_nulls
 from tidemill.model.job import Job, Step
 
 
@@ -27,3 +28,14 @@ def caveats(job: Job) -> list[str]:
                 "later than `keep`, since a stream drops it and a replay cannot tell"
             )
     return found
+
+
+def null_caveats(job: Job) -> list[str]:
+    """Name the filters that keep a null which the same `where` leaves out of a total."""
+    steps = (step for chain in job.chains.values() for step in chain.steps if step.use == "filter")
+    return [
+        f"step {step.name!r} may pass a null, as Python does, where a total or a rule would not: "
+        "test for None, or set `expressions: sql` in the job"
+        for step in steps
+        if not step.params.get("null_safe") and passes_nulls(step.params["where"])
+    ]

@@ -8,6 +8,10 @@ class TidemillError(Exception):
     """Something that the user can put right."""
 
 
+class WrongArgument(TidemillError, ValueError):
+    """A caller in Python gave something that makes no sense."""
+
+
 class JobError(TidemillError):
     """Mistakes in a job or a profile, one to a line."""
 
@@ -54,3 +58,10 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> str:
 
 class Stopped(TidemillError):
     """The driver asked for the work to end."""
+
+
+def described(error: BaseException) -> str:
+    """Name the kind of an error, unless it is ours and so speaks for itself."""
+    if isinstance(error, MemoryError):
+        return "out of memory: lower `page_rows` or `batch_records` in the profile's `worker`"
+    return str(error) if isinstance(error, TidemillError) else f"{type(error).__name__}: {error}"

@@ -44,6 +44,32 @@ class Expression:
         )
 
 
+def in_step(text: str, null_safe: bool) -> Callable[[Mapping[str, Any]], Any]:
+    """Return a step's expression. Where Python would fail on a null, it gives what a total does.
+
+    With `null_safe` it does so everywhere, as in `p != 0`, which Python holds true of None.
+    """
+    as_in_total = Expression(text, null_safe=True).of
+    if null_safe:
+        return as_in_total
+    as_in_python = Expression(text).of
+
+    def of(record: Mapping[str, Any]) -> Any:
+        try:
+            return as_in_python(record)
+        except (TypeError, AttributeError):
+            return as_in_total(record)  # which fails again, unless a null was the cause
+
+    return of
+
+
+def passes_nulls(text: str) -> bool:
+    """Say if Python may hold this test true of a null, which a total would leave out."""
+    nodes = list(ast.walk(parse(text)))
+    is_negated = any(isinstance(node, ast.NotEq | ast.NotIn | ast.Not) for node in nodes)
+    return is_negated and not any(map(_is_none, nodes))
+
+
 class _NullSafe(ast.NodeTransformer):
     """Turns `a / b` into `None if (x := a) is None or not (y := b) else x / y`, and so on."""
 
@@ -70,7 +96,17 @@ class _NullSafe(ast.NodeTransformer):
             return ast.Name(name)
 
         match node:
-            case ast.BinOp(op=ast.Div() | ast.FloorDiv() | ast.Mod()):
+            case ast.Compare(left, [ast.Eq() | ast.NotEq() as op], [right]) if _is_none(
+                left
+            ) or _is_none(right):
+                node.ops = [ast.Is() if isinstance(op, ast.Eq) else ast.IsNot()]
+            case ast.BinOp(op=ast.Mod()):
+                node.left, node.right = guard(node.left), guard(node.right)
+                left_name, right_name = map(ast.unparse, (node.left, node.right))
+                # On text it formats, and a zero is as good as any number.
+                is_text = f"{left_name}.__class__ in (''.__class__, b''.__class__)"
+                tests.append(f"({right_name} == 0 and not {is_text})")
+            case ast.BinOp(op=ast.Div() | ast.FloorDiv()):
                 node.left, node.right = guard(node.left), guard(node.right, "{} in (None, 0)")
             case ast.BinOp():
                 node.left, node.right = guard(node.left), guard(node.right)
@@ -82,8 +118,12 @@ class _NullSafe(ast.NodeTransformer):
                 node.value = guard(node.value)
             case ast.Call() if not any(isinstance(each, ast.Starred) for each in node.args):
                 node.func = node.func if isinstance(node.func, ast.Name) else guard(node.func)
-                node.args = list(map(guard, node.args))
+                node.args = [each if _is_none(each) else guard(each) for each in node.args]
         return parse(f"None if {' or '.join(tests)} else {ast.unparse(node)}") if tests else node
+
+
+def _is_none(node: ast.AST) -> bool:
+    return isinstance(node, ast.Constant) and node.value is None
 
 
 def _is_test(node: ast.expr) -> bool:

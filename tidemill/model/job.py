@@ -182,6 +182,15 @@ class Job:
         reads = (read for chain in self.chains.values() for read in chain.reads)
         return sorted({(read.source, read.fields) for read in reads if read.children})
 
+    def horizon_of(self, node: Node, horizons: Mapping[str, int]) -> int:
+        """Return the time up to which what a node stores may have expired."""
+        logs = [node] if isinstance(node, Log) else self.nodes.values()
+        return min(horizons.get(log.source.name, 0) for log in logs if isinstance(log, Log))
+
+    def final_until(self, node: Node, horizons: Mapping[str, int]) -> int:
+        """Return the last end that can no longer be worked out, since what it reads has expired."""
+        return self.horizon_of(node.log if isinstance(node, Window) else node, horizons)
+
     def source(self, name: str, events: bool | None = False) -> SourceSchema:
         """Return a declared source: of events, of rows, or, with None, of either."""
         if name not in self.inputs:

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from tidemill.model.records import Record, Schema, pack
+from tidemill.model.errors import InputError
+from tidemill.model.records import Record, Schema, convert, pack
 from tidemill.model.spec import SourceSpec, Stored
 from tidemill.model.times import to_ms
 from tidemill.model.types import TYPES, Type
@@ -51,13 +52,22 @@ class SourceSchema(Schema):
         return arrived - time > self.options.lateness
 
     def _tolerant(self, unpack: Callable[[bytes], Record]) -> Callable[[bytes], Record]:
-        """No dump replaces an old event, so it may have the fields of an earlier job file."""
+        """An old event, or a table's row that awaits a rebuild, may be of an earlier release."""
+
+        def fitting(name: str, value: Any) -> Any:
+            try:
+                return convert(name, self.types[name], value)
+            except InputError:
+                if self.is_event:
+                    raise
+                return None
 
         def tolerant(value: bytes) -> Record:
             try:
                 return unpack(value)
             except msgspec.ValidationError:
-                return self.read(msgspec.msgpack.decode(value))
+                raw = msgspec.msgpack.decode(value)
+                return {name: fitting(name, raw.get(name)) for name in self.types}
 
         return tolerant
 
@@ -80,6 +90,8 @@ class Group:
     finish: Callable[[Any], Record]
     every: int | None = None
     """Set if the last field of the key is the start of a period."""
+    reads: tuple[str, ...] = ()
+    """The fields of the root that a total's expressions read."""
 
 
 class Expiry(NamedTuple):

@@ -29,6 +29,9 @@ class Tuning(Options):
     )
     cache_mb: float = Field(64, ge=0, description="Size of a process's cache of looked-up rows.")
     lease_s: float = Field(600, gt=0, description="Age at which a ticket is given up.")
+    stall_s: float = Field(
+        12, gt=0, description="Time on one record, or one batch, after which a step counts as hung."
+    )
     error_budget: int = Field(0, ge=0, description="Most dead letters that the store may hold.")
     live: bool = Field(True, description="Run whichever version of the job the store holds.")
     task_bytes: int = Field(16 << 20, gt=0, description="Most snapshot bytes that one task loads.")

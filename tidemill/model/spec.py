@@ -218,6 +218,9 @@ class JobSpec(Options):
         "binlog", description="What orders the changes: `binlog`, `lsn` or `time`."
     )
     epoch: int = Field(0, ge=0, lt=1 << 16, description="Raised when log positions start again.")
+    expressions: Literal["python", "sql"] = Field(
+        "python", description="With `sql`, a step's expression treats every null as a total's does."
+    )
     files: list[str] = Field([], description="Patterns for data files that the executors read.")
     requires: list[str] = Field([], description="Modules to ship that no import statement names.")
     shards: int = Field(

@@ -43,3 +43,12 @@ def parse_span(text: object) -> int:
 def span_text(ms: int) -> str:
     unit = next(unit for unit in ("d", "h", "m", "s", "ms") if ms % UNITS[unit] == 0)
     return f"{ms // UNITS[unit]}{unit}"
+
+
+AHEAD_MS = 300_000
+"""How far another machine's clock may be ahead of ours."""
+
+
+def is_future(time_ms: int) -> bool:
+    """A record with such a time is kept, but the time moves no watermark and no horizon."""
+    return time_ms > now_ms() + AHEAD_MS

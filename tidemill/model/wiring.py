@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from tidemill.model.errors import unknown
+from tidemill.model.expression import Expression, parse
+from tidemill.model.inference import check_types
 from tidemill.model.schemas import SourceSchema, Table
 from tidemill.model.types import Type
 
@@ -51,6 +53,8 @@ class Wiring:
     inputs: Sequence[Shape]
     params: dict[str, Any]
     """`wire` may add to these, and `init` gets the result."""
+    null_safe: bool = False
+    """The job has `expressions: sql`."""
     read: Read | None = field(default=None, init=False)
     """If set, `execute` returns keys (a tuple, None, or a list of such), and rows flow on.
 
@@ -71,6 +75,15 @@ class Wiring:
         for name in missing:
             self.report(option, unknown("field", name, known or ()))
         return not missing
+
+    def expression(self, option: str, text: str, types: Mapping[str, Type | None] | None) -> None:
+        """Check an expression over these fields, if they are known. `in_step` makes it."""
+        self.params["null_safe"] = self.null_safe
+        if self.require(option, Expression(text).names, types):
+            try:
+                check_types(parse(text), types or {})
+            except ValueError as error:
+                self.report(option, str(error))
 
     def record(self, index: int = 0) -> Shape:
         """Return the shape of an input that must be one record, not a list."""

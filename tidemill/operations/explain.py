@@ -23,7 +23,6 @@ from tidemill.model.settings import Tuning
 from tidemill.model.times import END_OF_TIME, now_ms, span_text, time_text, to_ms
 from tidemill.operations.evidence import Recording, SourceRow, source_rows
 from tidemill.state.fanouts import pending
-from tidemill.state.layout import STALE
 from tidemill.state.rows import RowCodec
 from tidemill.state.state import State
 from tidemill.state.timers import Timers
@@ -222,7 +221,7 @@ class _Working:
 
 
 def _likely_cause(state: State) -> str:
-    if state.noted(STALE):
+    if state.view().release.is_stale:
         return "An earlier version of the job may have written it: run `tidemill rebuild`."
     if pending(state):
         return "A fan-out is pending, and may not have reached it yet."

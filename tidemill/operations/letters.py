@@ -1,10 +1,13 @@
 """Try dead letters again. Each keeps its version, so it cannot beat a newer change."""
 
+import zlib
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
 
+from tidemill.core.events.firing import Firing
+from tidemill.core.groups import regroup
 from tidemill.core.writer import Writer
 from tidemill.formats.decoder import Decoder
 from tidemill.formats.json import read_json
@@ -13,10 +16,18 @@ from tidemill.formats.message import Message
 from tidemill.model.change import Change, event, just_above, ticket_version, upsert
 from tidemill.model.errors import InputError, StoreError, TidemillError
 from tidemill.model.job import Job
+from tidemill.model.records import pack
 from tidemill.model.settings import Tuning
 from tidemill.state.letters import DeadLetters
 from tidemill.state.state import State
-from tidemill.state.values import Letter, MessageLetter, PatchLetter, RecordLetter, RootLetter
+from tidemill.state.values import (
+    GroupLetter,
+    Letter,
+    MessageLetter,
+    PatchLetter,
+    RecordLetter,
+    RootLetter,
+)
 
 
 def describe(letter: Letter) -> dict[str, Any]:
@@ -67,6 +78,13 @@ def _replay(writer: Writer, letter: Letter, fixed: bytes | None) -> None:
                 writer.apply([letter.change])
         case RootLetter() if letter.source in job.chains:
             writer.build_roots(letter.source, {letter.key: ""})
+        case GroupLetter() if letter.table in job.nodes:
+            *key, end = job.tables[letter.table].key.decode(letter.key)
+            Firing(writer).fire_one(letter.table, zlib.crc32(pack(key)) % job.shards, end)
+        case GroupLetter() if letter.table in job.tables:
+            table = job.tables[letter.table]
+            made = regroup(writer.context, table, {letter.key: {}}, writer.state.view())
+            writer.propagate(writer.write(table, *made))
 
 
 def _record(job: Job, letter: RecordLetter, data: bytes) -> Change:

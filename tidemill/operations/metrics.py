@@ -84,7 +84,7 @@ def gauges(status: Status) -> Iterator[tuple[str, str, list[tuple[dict[str, str]
     yield "pending_fanouts", "Fan-outs that are owed.", [({}, status.fanouts)]
     unsent = status.unsent_alerts.items()
     yield "unsent_alerts", "Alerts in the outbox.", [({"receiver": n}, a) for n, a in unsent]
-    passes = [({"pass": dump.stage}, dump.done)] if dump else []
+    passes = [({"pass": dump.stage}, dump.done)] if dump and not dump.refusal else []
     yield "dump_progress", "The part of a dump's pass that is done.", passes
     wrong = last.wrong - last.repaired if last else None
     yield "wrong_rows", "Wrong rows that the last verify left.", [({}, wrong)]

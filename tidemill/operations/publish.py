@@ -3,45 +3,67 @@
 import time
 import uuid
 from collections.abc import Callable
-from contextlib import closing
 
-from tidemill.core.builder import Builder
-from tidemill.core.context import Context
-from tidemill.core.events.firing import work_out
+from msgspec.structs import replace
+
 from tidemill.jobfile.load import load_job
-from tidemill.model.errors import NeedsDump, StepError, TidemillError
-from tidemill.model.job import Formula, Window
+from tidemill.model.errors import NeedsDump, TidemillError
 from tidemill.model.settings import Tuning
-from tidemill.model.times import END_OF_TIME
-from tidemill.runtime import revisions
-from tidemill.state import recent
+from tidemill.runtime import revisions, trial
+from tidemill.state import owners, releases
 from tidemill.state.heartbeat import DUMP, heartbeats
 from tidemill.state.layout import PROPOSED
-from tidemill.state.letters import DeadLetters
 from tidemill.state.state import State
-from tidemill.state.values import Heartbeat, RootLetter
-from tidemill.stores.readonly import ReadOnly
+from tidemill.state.values import Heartbeat, Release
 
-TRIAL_RANGES, TRIAL_ROWS = 10, 50
 WAIT_S = 60
+ROLLBACKS_KEPT = 100
 
 
-def publish(state: State, tuning: Tuning) -> tuple[str, list[Heartbeat]]:
+def earlier_revision(state: State) -> str:
+    """Return the id of the last revision before the running one that was not rolled back."""
+    release = state.stored() or state.ours
+    ids = [revision.id for revision in release.revisions]
+    if not (left := [id for id in ids if id != ids[0] and id not in release.rolled_back]):
+        rolled_back = " that was not rolled back" * bool(release.rolled_back)
+        raise TidemillError(f"the store holds no earlier version of this job{rolled_back}")
+    return left[0]
+
+
+def publish(state: State, tuning: Tuning, restores: bool = False) -> tuple[str, list[Heartbeat]]:
     """Return the revision's id, and the workers that now run it."""
-    stored = state.stored()
-    assert stored
-    try:
-        state.check_mirrors(stored)
-    except NeedsDump as error:
-        raise NeedsDump(f"{error}. Running workers then take this version by themselves") from None
-    id = revisions.save(state)
+    before, id = state.stored(), revisions.id_of(state.job)
+    assert before
+
+    def decide(stored: Release) -> Release:
+        try:
+            releases.check_mirrors(stored, state.ours)
+        except NeedsDump as error:
+            raise NeedsDump(
+                f"{error}. Running workers then take this version by themselves"
+            ) from None
+        release = releases.following(stored, state.ours)
+        if not restores or stored.revisions[0].id == id:
+            return release
+        if stored.revisions[0] != before.revisions[0]:
+            raise TidemillError("another version was published meanwhile")
+        left = [*stored.rolled_back.items(), (stored.revisions[0].id, stored.logic)]
+        # Where the logic is the same, only the files were at fault.
+        marks = {id: logic * (logic != release.logic) for id, logic in left[-ROLLBACKS_KEPT:]}
+        return replace(release, rolled_back=marks)
+
+    decide(before)
+    owners.check(state.job, state.store)
+    revisions.save(state)
     try:
         # From the stored copy, as workers will, so that a file that is not in `files` is missed.
-        _try(state := State(load_job(revisions.path(state, id)), state.store))
+        state = State(load_job(revisions.path(state, id)), state.store)
+        trial.try_chains(state, state.job.chains.values(), state.floors())
+        trial.try_windows(state)
         for replica in revisions.live_replicas(state, tuning).values():
             replica.probe()
         inputs = {worker.input for worker in _ask(state, id)}
-        revisions.take_over(state, tuning)
+        revisions.take_over(state, tuning, decide)
     finally:
         revisions.forget(state, id)
 
@@ -49,29 +71,6 @@ def publish(state: State, tuning: Tuning) -> tuple[str, list[Heartbeat]]:
         return inputs <= {w.input for w in workers} and all(w.version == id for w in workers)
 
     return id, [worker for worker in _await(state, have_switched) if worker.version == id]
-
-
-def _try(state: State) -> None:
-    """Build a few hundred roots of each chain, and the latest windows, and write nothing."""
-    known = {(e.source, e.key) for e in DeadLetters(state) if isinstance(e, RootLetter)}
-
-    def refuse(error: StepError) -> None:
-        if (error.source, error.key) not in known:
-            raise error
-
-    job = state.job
-    with closing(Builder(context := Context(job, ReadOnly(state.store), Tuning()))) as builder:
-        for root, chain in job.chains.items():
-            ranges = context.mirror.ranges(context.mirror.prefixes[root], 1)
-            for edges in ranges[:: -(-len(ranges) // TRIAL_RANGES)]:
-                size = TRIAL_ROWS * max(1, TRIAL_RANGES // len(ranges))
-                rows = state.scan(*edges, size)
-                builder.compute(chain, rows, state.floors(), refuse)
-        latest = max((recent.last_end(state, n) for n in job.nodes if n in job.tables), default=0)
-        for node in job.nodes.values():
-            if isinstance(node, Window | Formula) and (end := latest - latest % node.every):
-                for shard in range(job.shards):
-                    work_out(context, node, shard, {end: END_OF_TIME})
 
 
 def _ask(state: State, id: str) -> list[Heartbeat]:

@@ -9,15 +9,15 @@ import msgspec
 from tidemill.core.meter import labelled
 from tidemill.model.change import describe_position, split_version
 from tidemill.model.errors import TidemillError
-from tidemill.model.times import now_ms
-from tidemill.runtime.revisions import history
-from tidemill.state import outbox
+from tidemill.model.times import is_future, now_ms
+from tidemill.runtime.watchdog import stalls
+from tidemill.state import dumps, outbox, owners
 from tidemill.state.fanouts import pending
-from tidemill.state.heartbeat import DUMP, heartbeats
-from tidemill.state.layout import STALE, STAMP, UNFINISHED, VERIFIED
+from tidemill.state.heartbeat import DUMP, forget, heartbeats
+from tidemill.state.layout import DOUBT, STAMP, VERIFIED
 from tidemill.state.letters import DeadLetters
 from tidemill.state.state import State
-from tidemill.state.values import Heartbeat, Place, Revision, Verified
+from tidemill.state.values import LOST_MS, Heartbeat, Place, Release, Revision, Stall, Verified
 from tidemill.state.watermarks import Watermarks
 
 FRESH_MS = 4000
@@ -37,6 +37,7 @@ class Process(msgspec.Struct):
     seen: int
     buffer: float
     hot_keys: list[str]
+    dropping: str
 
 
 class Partition(msgspec.Struct):
@@ -69,6 +70,8 @@ class DumpStatus(msgspec.Struct):
     done: float | None
     read: int
     written: int
+    refusal: str = ""
+    """Why it has changed nothing, if a guard refused it."""
 
 
 class Status(msgspec.Struct):
@@ -89,6 +92,7 @@ class Status(msgspec.Struct):
     sources: dict[str, SourceStatus] = {}
     steps: dict[str, StepStatus] = {}
     slowest_step: str | None = None
+    stalls: list[Stall] = []
     rows_rate: float = 0
     cache_hits: float | None = None
     dead_letters: int = 0
@@ -99,34 +103,60 @@ class Status(msgspec.Struct):
 
 def read(state: State, max_lag_s: float) -> tuple[Status, list[Heartbeat]]:
     job, status = state.job, Status(state.job.name)
-    if not state.stored():
+    release, beating = state.stored(), _current(heartbeats(state))
+    status.dump = _dump(state, release, beating)
+    if not release and (not status.dump or status.dump.refusal):
         status.problems.append("the store holds nothing of this job yet: run `tidemill full`")
         return status, []
-    beating = _current(heartbeats(state))
     readers = [each for each in beating if each.id != DUMP]
-    status.versions, status.needs_rebuild = history(state), bool(state.noted(STALE))
+    if release:
+        status.versions, status.needs_rebuild = release.revisions, release.is_stale
     if floor := min((f for name, f in state.floors().items() if name in job.captured), default=b""):
         status.snapshot = describe_position(
             split_version(floor[STAMP.version]).position, job.position_kind
         )
-    if dump := state.noted(UNFINISHED):
-        heartbeat = next((each for each in beating if each.id == DUMP), Heartbeat())
-        figures = heartbeat.counts.get("read", 0), heartbeat.counts.get("written", 0)
-        status.dump = DumpStatus(
-            dump.command, dump.stage, heartbeat.is_alive, heartbeat.done, *figures
-        )
     status.verified = state.noted(VERIFIED)
-    if job.is_timed and (mark := Watermarks(state).slowest()):
+    if release and job.is_timed and (mark := Watermarks(state).slowest()):
         status.watermark, status.held_by = mark.time, f"{mark.input} {mark.partition}".strip()
     status.workers, status.partitions = list(map(_worker, readers)), _partitions(readers)
     status.lag_s = _worst(status.partitions)
     _add_figures(status, job.inputs, beating)
+    status.stalls = sorted(stalls(state), key=lambda stall: -stall.seconds)
+    status.slowest_step = status.stalls[0].step if status.stalls else status.slowest_step
     status.dead_letters = _how_many(DeadLetters(state))
     status.fanouts = len(pending(state))
     status.unsent_alerts = {name: _how_many(outbox.waiting(state, name)) for name in job.receivers}
-    status.ticket_lead_s = max(0, round((state.ticket() - now_ms()) / 1000))
-    status.problems = list(_problems(state, status, max_lag_s))
+    status.ticket_lead_s = max(0, round((state.store.last_ticket(state.table) - now_ms()) / 1000))
+    status.problems = [*_work_problems(status, max_lag_s), *_state_problems(state, status, release)]
     return status, beating
+
+
+def forget_the_gone(state: State) -> None:
+    """Forget the workers that have ended, and the dumps that ended before they took effect."""
+    forget(state, heartbeats(state))
+    release, ended = state.stored(), (note for note in dumps.notes(state) if not note.is_running)
+    dumps.forget(state, [note for note in ended if not dumps.is_in_effect(note, release)])
+
+
+def _dump(state: State, release: Release | None, beating: list[Heartbeat]) -> DumpStatus | None:
+    """Describe the dump that is unfinished in effect, or else the staged one that matters most."""
+    notes = dumps.notes(state)
+    if release and release.unfinished:
+        ours = [note for note in notes if dumps.is_in_effect(note, release)]
+        # One that will take its place may be loading.
+        ours += [note for note in notes if note.is_running and dumps.is_staged(note, release)]
+        if not ours:
+            return DumpStatus(
+                release.unfinished, "replay" if release.is_replaying else "build", False, None, 0, 0
+            )
+    elif not (ours := [note for note in notes if dumps.is_staged(note, release)]):
+        return None
+    note = max(ours, key=lambda each: (each.is_running, not each.refusal))
+    heartbeat = next((each for each in beating if each.id == DUMP), Heartbeat())
+    figures = heartbeat.counts.get("read", 0), heartbeat.counts.get("written", 0)
+    return DumpStatus(
+        note.command, note.stage, note.is_running, heartbeat.done, *figures, note.refusal
+    )
 
 
 def _current(found: list[Heartbeat]) -> list[Heartbeat]:
@@ -148,7 +178,14 @@ def _worker(heartbeat: Heartbeat) -> Process:
     state, error = (state, "") if is_usual else ("failed", state)
     where = heartbeat.host, heartbeat.pid, heartbeat.input, heartbeat.version
     return Process(
-        heartbeat.id, state, error, *where, heartbeat.seen, heartbeat.buffer, heartbeat.hot_keys
+        heartbeat.id,
+        state,
+        error,
+        *where,
+        heartbeat.seen,
+        heartbeat.buffer,
+        heartbeat.hot_keys,
+        heartbeat.dropping,
     )
 
 
@@ -200,21 +237,44 @@ def _add_figures(status: Status, sources: Iterable[str], beating: list[Heartbeat
         status.cache_hits = counts["cache hits"] / lookups
 
 
-def _problems(state: State, status: Status, max_lag_s: float) -> Iterable[str]:
+def _work_problems(status: Status, max_lag_s: float) -> Iterable[str]:
     for worker in status.workers:
+        who = f"worker {worker.id} on {worker.host}"
         if worker.state in ("lost", "failed"):
-            what = f"failed: {worker.error}" if worker.error else "has stopped reporting"
-            yield f"worker {worker.id} on {worker.host} {what}"
+            yield (
+                f"{who} failed: {worker.error}" if worker.error else f"{who} has stopped reporting"
+            )
+        elif worker.state == "stopped" and worker.seen < status.time - LOST_MS:
+            yield f"no worker follows {worker.input or 'the polls'}: {who} was stopped"
+        elif worker.state == "alive" and worker.dropping:
+            yield f"the stream drops all that it reads from {worker.input}: {worker.dropping}"
+    for stall in status.stalls:
+        on = f"on {stall.record}" if stall.record else "in one call"
+        yield f"step {stall.step} has been {on} for {stall.seconds:,} s ({stall.process})"
+    idle = not any(worker.state == "alive" for worker in status.workers)
     if (status.lag_s or 0) > max_lag_s:
-        idle = "" if any(w.state == "alive" for w in status.workers) else ", and no worker runs"
-        yield f"the stream is {status.lag_s:,.0f} s behind{idle}"
-    if (dump := status.dump) and not dump.is_running:
+        yield f"the stream is {status.lag_s:,.0f} s behind{', and no worker runs' * idle}"
+    if (dump := status.dump) and not (dump.is_running or dump.refusal):
         yield f"a {dump.command} stopped in its {dump.stage} pass: run it again"
+    is_over = all(worker.state == "finished" for worker in status.workers)
+    if status.fanouts and is_over and not (dump and dump.is_running):
+        yield "some rows await a fan-out, and no worker runs: start the stream"
+
+
+def _state_problems(state: State, status: Status, release: Release | None) -> Iterable[str]:
     if (last := status.verified) and last.wrong > last.repaired:
         yield f"the last verify found wrong rows: {last.wrong - last.repaired:,}"
+    if not release or (release.unfinished and status.dump and status.dump.is_running):
+        return
+    if release.unready:
+        yield f"changes do not reach {', '.join(release.unready)} until `tidemill rebuild` has run"
+    if state.noted(DOUBT):
+        yield "a worker woke from a long pause, and may have spoilt a total: run `tidemill rebuild`"
+    if any(map(is_future, release.horizons.values())):
+        yield "a time in the future has made all events expire: run `tidemill full --rewind`"
     try:
-        if not (dump and dump.is_running):
-            state.join()
+        state.check(release)
+        owners.check(state.job, state.store)
     except TidemillError as error:
         yield str(error)
 

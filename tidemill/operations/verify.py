@@ -9,23 +9,23 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
 
 from tidemill.connectors.files.snapshot import Snapshot
 from tidemill.core.writer import Writer
 from tidemill.model.change import snapshot_version
 from tidemill.model.errors import Stopped, TidemillError
 from tidemill.model.times import now_ms
-from tidemill.runtime import passes
+from tidemill.runtime import guards, passes
 from tidemill.runtime.driver import Driver
 from tidemill.runtime.tasks import checks
 from tidemill.runtime.tasks.checks import CheckRoots, CheckRows, Span
 from tidemill.runtime.tasks.compare import Check, Comparer
 from tidemill.runtime.tasks.load import Load
+from tidemill.runtime.tasks.ranges import row_ranges
 from tidemill.state import fanouts
 from tidemill.state.batches import in_progress
 from tidemill.state.heartbeat import peers
-from tidemill.state.layout import MIRROR, OWED, UNFINISHED, VERIFIED
+from tidemill.state.layout import OWED, VERIFIED
 from tidemill.state.mirror import ROWS_PER_CUT
 from tidemill.state.rows import RowCodec
 from tidemill.state.state import State
@@ -56,11 +56,13 @@ class Verification:
     def run(self, report: Callable[[Difference, bool], None]) -> Counter[str]:
         """Call `report` with each wrong row, and whether it was mended."""
         state = self.driver.state
-        if not state.stored():
+        if not (release := state.stored()):
             raise TidemillError(f"{state.store.location} holds nothing of {state.job.name}")
-        if dump := state.noted(UNFINISHED):
-            raise TidemillError(f"a {dump.command} is unfinished: let it end, or run it again")
-        state.join()
+        state.check(release)
+        if release.unfinished:
+            raise TidemillError(
+                f"a {release.unfinished} is unfinished: let it end, or run it again"
+            )
         with ExitStack() as stack:
             self._verify(report, stack)
         checked = self.counts["roots"] or self.counts["rows"]
@@ -81,7 +83,7 @@ class Verification:
         for suspects in checks.saved(state, check):
             self._confirm(comparer, check, suspects)
         if self.repair and self.counts["wrong"] and snapshot:
-            passes.load(self.driver, snapshot, self.as_of, allow_deletes=False)
+            passes.load(self.driver, snapshot, passes.Flags(self.as_of))
         for wrong in checks.saved(state, check):
             left = self._mend(comparer, wrong) if self.repair else wrong
             names = {each.name for each in left}
@@ -95,7 +97,7 @@ class Verification:
         position = (
             snapshot.position(self.as_of) if self.repair else snapshot.given_position(self.as_of)
         )
-        passes.check_floor(live, position or END_OF_LOG)
+        guards.check_floor(live, position or END_OF_LOG)
         state = self._open_scratch(stack)
         stamp = live.view().generation + snapshot_version(live.job.epoch, position or END_OF_LOG)
         driver = replace(self.driver, state=state)
@@ -121,19 +123,9 @@ class Verification:
         for root in job.chains:
             ranges = mirror.ranges(mirror.prefixes[root], size)
             yield from self._some(CheckRoots, check, root, list(ranges))
-            key = job.sources[root].key
-            cuts = {
-                key.types[0].to_text(key.decode(start[MIRROR.key])[0]) for start, _ in ranges[1:]
-            }
             for table in job.tables.values():
                 if table.root.name == root:
-                    salts = RowCodec(table).salts
-                    starts = sorted(cuts)[:: len(salts) or 1]
-                    starts = [salt + start for salt in salts or [b""] for start in (b"", *starts)]
-                    edges = [*sorted({b"", *starts}), None]
-                    yield from self._some(
-                        CheckRows, check, table.name, [(a or b"", b) for a, b in pairwise(edges)]
-                    )
+                    yield from self._some(CheckRows, check, table.name, row_ranges(table, ranges))
 
     def _some(
         self, kind: type[Span], check: Check, subject: str, ranges: list[tuple[bytes, bytes | None]]

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
+import msgspec
+
 from tidemill.core.writer import Writer
 from tidemill.jobfile.variables import END
 from tidemill.model.change import Change, ticket_version
@@ -16,6 +18,7 @@ from tidemill.runtime import passes
 from tidemill.runtime.tasks import checks
 from tidemill.runtime.tasks.compare import Check, differences
 from tidemill.state.layout import MIRROR, THRESHOLD, TICKETED, WINDOW
+from tidemill.state.letters import DeadLetters
 from tidemill.state.mirror import newest
 from tidemill.state.rows import RowCodec
 from tidemill.state.timers import oldest_timer
@@ -39,7 +42,6 @@ class ReplayVerification(Verification):
             return
         self._await_batches()
         self._outwait_edits()
-        ticket = live.ticket() if self.repair else 0  # before the reads, as in any build
         if not self.input:
             self._expect()
         for suspects in checks.saved(fresh, FINDINGS):
@@ -48,7 +50,7 @@ class ReplayVerification(Verification):
             checks.forget(fresh, FINDINGS, changed)
             self.counts.update({"wrong": len(suspects) - len(changed), "in flight": len(changed)})
         if self.repair and self.counts["wrong"]:
-            self._repair(ticket)
+            self._repair()
         for wrong in checks.saved(fresh, FINDINGS):
             left = self._again(wrong) if self.repair else {each.name: each for each in wrong}
             self.counts["repaired"] += len(wrong) - len(left)
@@ -65,12 +67,16 @@ class ReplayVerification(Verification):
         )
         for name in job.nodes:
             self._copy(THRESHOLD.join(name))
-        driver = replace(self.driver, state=self._fresh)
+        # What is a dead letter there will be one here.
+        budget = self.driver.tuning.error_budget + sum(1 for _ in DeadLetters(live))
+        tuning = self.driver.tuning.model_copy(update={"error_budget": budget})
+        conf = self.driver.conf.model_copy(update={"worker": tuning})
+        driver = replace(self.driver, state=self._fresh, conf=conf)
         if self.input:
-            passes.full(driver, self.input, self.as_of or "0", allow_deletes=True)
+            passes.full(driver, self.input, self.as_of or "0", allow_deletes=True, allow_gap=True)
         else:
             self._copy_inputs()
-            passes.rebuild(driver)
+            passes.rebuild(driver, mend=False)  # which would drop what was taken as it stands
 
     def _copy_inputs(self) -> None:
         """What has expired cannot be worked out again, so what came of it is taken as it stands."""
@@ -98,7 +104,7 @@ class ReplayVerification(Verification):
                         r: c for r, c in page.items() if self._is_past(table, c, view.horizons)
                     }
                     fresh.store.replace(table.name, frozen, 2)
-        fresh.raise_horizons(view.horizons)
+        fresh.update(lambda release: msgspec.structs.replace(release, horizons=view.horizons))
 
     def _copy(self, start: bytes, change: Callable[[Cells], Cells] = dict) -> None:
         live, fresh = self.driver.state, self._fresh
@@ -122,12 +128,17 @@ class ReplayVerification(Verification):
     def _differing(self, table: Table, keys: Iterable[bytes]) -> Iterator[Difference]:
         live, keys = self.driver.state, list(keys)
         expected, stored = (s.store.get(table.name, keys) for s in (self._fresh, live))
-        horizons = {} if self.input else live.view().horizons
+        release = live.view().release
+        horizons = {} if self.input else release.horizons
+        # Below a horizon that was taken back, the archive may have lacked some rows' events.
+        horizons_of_extra = {} if self.input else release.final
         for each in differences(table, expected, stored, keys):
             cells = expected.get(each.row) or stored[each.row]
             if END in table.types and _time(table, cells, END) >= self._final:
                 self.counts["in flight"] += 1
-            elif not self._is_past(table, cells, horizons):
+            elif not self._is_past(
+                table, cells, horizons_of_extra if each.kind == "extra" else horizons
+            ):
                 yield checks.shortened(each)
 
     def _again(self, suspects: list[Difference]) -> dict[bytes, Difference]:
@@ -147,20 +158,12 @@ class ReplayVerification(Verification):
             is_frozen and 0 < _time(table, cells, "start") < horizons[table.root.origin or ""]
         )
 
-    def _repair(self, ticket: int) -> None:
-        live = self.driver.state
+    def _repair(self) -> None:
         if self.input:
             # An extra row may come of events that only the archive lacks, so it stays.
-            passes.full(self.driver, self.input, self.as_of)
-            return
-        with closing(Writer(live.job, live.store, self.driver.tuning)) as writer:
-            for wrong in checks.saved(self._fresh, FINDINGS):
-                for each in wrong:
-                    if each.kind == "extra":
-                        writer.propagate(
-                            writer.write(live.job.tables[each.table], {each.row: {}}, ticket)
-                        )
-        passes.rebuild(self.driver)
+            passes.full(self.driver, self.input, self.as_of, mend=True)
+        else:
+            passes.rebuild(self.driver)
 
 
 def _time(table: Table, cells: Cells, field: str) -> int:

@@ -19,7 +19,7 @@ from tidemill.connectors.files.snapshot import Snapshot
 from tidemill.core.feed import Input
 from tidemill.core.source import feed_class, source_class
 from tidemill.formats.decoder import FORMATS
-from tidemill.model.errors import StepError, Stopped, TidemillError, unknown
+from tidemill.model.errors import StepError, Stopped, TidemillError, described, unknown
 from tidemill.model.settings import Conf, Tuning, section
 from tidemill.runtime import revisions
 from tidemill.runtime.container import Container
@@ -63,9 +63,8 @@ class Driver:
         if not location:
             return Input("", format, until_idle)
         name, kind = source_class(location)
-        location = location if is_url(location) else str(Path(location).resolve())
         settings = section(kind.Params, name, self.tuning)
-        return Input(location, format, until_idle, settings, self.tuning.error_budget)
+        return Input(absolute(location), format, until_idle, settings, self.tuning.error_budget)
 
     def parts(self, snapshot: Snapshot) -> list[Part]:
         files = snapshot.entries()
@@ -85,8 +84,7 @@ class Driver:
         feed_class(input)  # a missing extra is reported here, and not by the engine
         # A restart from old files must not undo a publish: the readers then take the store's.
         if not (self.tuning.live and revisions.is_superseded(self.state)):
-            self.state.join()
-            revisions.take_over(self.state, self.tuning)
+            revisions.adopt(self.state, self.tuning)
         status, deadline = TaskStatus(self.state, work.attempt, work.run), math.inf
         outcome = _in_background(lambda: self.container.stream(work, input))
         for reports, _ in self._watch(status, outcome, ()):
@@ -100,9 +98,11 @@ class Driver:
         _raise_error(reports if outcome.exception() else [r for r in reports if r.ended], outcome)
         return total(reports)
 
-    def run(self, stage: str, run: int, tasks: dict[str, str]) -> Counter[str]:
+    def run(
+        self, stage: str, run: int, tasks: dict[str, str], quiet_until: int = 0
+    ) -> Counter[str]:
         """Do those of the named tasks that this run has not finished, and total all of them."""
-        work = msgspec.structs.replace(self._work(run), stage=stage)
+        work = msgspec.structs.replace(self._work(run), stage=stage, quiet_until=quiet_until)
         status = TaskStatus(self.state, work.attempt, run)
         _, done = status.read()
         if not (todo := [task for name, task in tasks.items() if name not in done]):
@@ -144,13 +144,17 @@ class Driver:
         status.clear(finished=False)
 
 
+def absolute(location: str) -> str:
+    return location if not location or is_url(location) else str(Path(location).resolve())
+
+
 def _raise_error(reports: Iterable[Report], outcome: Future[None]) -> None:
     """A task's own error says more than the engine's."""
     for report in reports:
         if report.error:
             raise StepError(report.error, report.source, report.key) from outcome.exception()
     if (error := outcome.exception()) and not isinstance(error, TidemillError):
-        raise TidemillError(f"the engine failed: {type(error).__name__}: {error}") from error
+        raise TidemillError(f"the engine failed: {described(error)}") from error
     outcome.result()
 
 

@@ -1,135 +1,175 @@
-"""A run of passes: how it resumes and reports, and the passes that every dump ends with."""
+"""One run of `full` or `rebuild`: how it resumes, takes effect, reports and ends.
+
+A dump is staged at first: what it writes counts for nothing, and the stream runs on as it was.
+After its guards it takes effect, in one write of the release. Then it builds the rows.
+"""
 
 import hashlib
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import closing, suppress
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace as with_fields
 from typing import Self
 
 import msgspec
+from msgspec.structs import replace
 
-from tidemill.core.events import expiry
-from tidemill.core.events.intake import keeps
-from tidemill.core.writer import Writer
-from tidemill.model.errors import Stopped, StoreError
+from tidemill.model.errors import Stopped, StoreError, TakenOver, TidemillError
 from tidemill.model.times import now_ms
 from tidemill.runtime import revisions
 from tidemill.runtime.driver import Driver
-from tidemill.runtime.stream.polls import Poller
-from tidemill.runtime.tasks.events import Expire, Fire, Redo
-from tidemill.runtime.tasks.ranges import Build
 from tidemill.runtime.tasks.task import Task
+from tidemill.state import dumps, owners, releases
 from tidemill.state.heartbeat import DUMP, Reporter
-from tidemill.state.layout import ERA, STALE, UNFINISHED
 from tidemill.state.mirror import ROWS_PER_CUT, Mirror
-from tidemill.state.tasks import TaskStatus
-from tidemill.state.timers import oldest_timer
-from tidemill.state.values import Heartbeat, Unfinished
+from tidemill.state.values import DumpNote, Heartbeat, Release
 from tidemill.state.watermarks import Watermarks
 
 
 class Dump:
-    """One run of passes. It carries on an unfinished one that had the same job and input."""
+    """Use it in a `with` block. It carries on an unfinished one that had the same job and input."""
 
-    def __init__(self, driver: Driver, command: str, input: object) -> None:
-        self._show, self._driver = driver.show, replace(driver, show=self._report)
-        self._state = state = driver.state
+    def __init__(self, driver: Driver, command: str, input: object, again: bool = False) -> None:
+        self._show, self.driver = driver.show, with_fields(driver, show=self._report)
+        self.state = state = driver.state
         self._reporter, self._counts = Reporter(state, Heartbeat(DUMP)), Counter[str]()
-        self._mirror = Mirror(state)
-
-        def signature() -> str:
-            parts = command, state.job.logic, state.job.epoch, state.noted(ERA), input
-            return hashlib.sha256(msgspec.json.encode(parts)).hexdigest()
-
-        earlier = state.noted(UNFINISHED)
-        if earlier and earlier.signature == signature():
-            self._note = earlier
-        else:
-            revisions.take_over(state, driver.tuning)
-            self._note = Unfinished(command, signature(), state.ticket())
-            if earlier:
-                TaskStatus(state, "", earlier.run).clear(finished=True)
-        self.run = self._note.run
-        state.note(UNFINISHED, self._note)
+        self._mirror, self._again = Mirror(state), again
+        self.before = state.stored()
+        """The release as this command found it."""
+        self._check_job(self.before or state.ours)
+        parts = command, state.job.logic, state.ours.holds, input
+        signature = hashlib.sha256(msgspec.json.encode(parts)).hexdigest()
+        same = (note for note in dumps.notes(state) if note.signature == signature)
+        resumed = next((note for note in same if _can_go_on(note, self.before)), None)
+        self._note = resumed or self._new_note(command, signature)
+        self.run, self.quiet_until = self._note.run, self._note.quiet_until
+        self.is_in_effect = dumps.is_in_effect(self._note, self.before)
+        self._save(refusal="", seen=now_ms())
 
     def do(self, stage: str, tasks: Sequence[Task]) -> Counter[str]:
-        if self._driver.stop.is_set():
+        if self.driver.stop.is_set():
             raise Stopped("stopped before the end: the same command resumes from here")
         if not tasks:
             return Counter()
-        self._leave(msgspec.structs.replace(self._note, stage=stage))
-        counts = self._driver.run(stage, self.run, {task.name: task.encode() for task in tasks})
+        self._check_standing(self.state.stored())
+        self._save(stage=stage, seen=now_ms())
+        named = {task.name: task.encode() for task in tasks}
+        try:
+            counts = self.driver.run(stage, self.run, named, self.quiet_until)
+        except TidemillError as error:
+            if not isinstance(error, StoreError):
+                self._check_standing(self.state.stored())  # which is then the cause
+            raise
         self._counts += counts
         return counts
+
+    def take_effect(self, following: Callable[[Release], Release]) -> Release:
+        """Replace the stored release with what `following` makes of it, unless another dump has."""
+
+        def decide(stored: Release) -> Release | None:
+            self._check_standing(stored)
+            if stored.run == self.run:
+                return None
+            self._check_job(stored)
+            ours = {"run": self.run, "since": 0, "unfinished": self._note.command}
+            return replace(following(stored), turn=stored.turn + 1, **ours)
+
+        revisions.take_over(self.state, self.driver.tuning, decide, self._note.started)
+        self.is_in_effect, ticket = True, self.state.ticket()
+        return self.update(lambda release: replace(release, since=release.since or ticket))
+
+    def update(self, change: Callable[[Release], Release]) -> Release:
+        """Change the release, as long as it is this dump's."""
+
+        def checked(release: Release) -> Release:
+            self._check_standing(release)
+            return change(release)
+
+        return self.state.update(checked)
+
+    def ranges(self, source: str, prefix: bytes = b"") -> list[tuple[bytes, bytes]]:
+        """Split a source's mirror, or the index of it that has this prefix, into tasks' shares."""
+        mirror = self._mirror.prefixes[source]
+        total = ROWS_PER_CUT * len(self._mirror.cuts(mirror))
+        rows = self.driver.task_size(self.driver.tuning.task_rows, total, 8 * ROWS_PER_CUT)
+        return self._mirror.ranges(prefix or mirror, rows)
+
+    def index_ranges(self, source: str) -> list[tuple[bytes, bytes]]:
+        indexes = self._mirror.indexes[source].values()
+        return [edges for index in indexes for edges in self.ranges(source, index.prefix)]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, *more: object) -> None:
+        if not error:
+            self._finish()
+            return
+        self._reporter.heartbeat.ended = "stopped"
+        is_refused = isinstance(error, TidemillError) and not isinstance(
+            error, Stopped | StoreError
+        )
+        with suppress(StoreError):
+            self.state.store.probe()
+            self._reporter.beat(self._counts)
+            if _can_go_on(self._note, self.state.stored()):
+                self._save(seen=0, refusal=str(error) * (is_refused and not self.is_in_effect))
+            else:
+                dumps.forget(self.state, [self._note])
+
+    def _new_note(self, command: str, signature: str) -> DumpNote:
+        state, now = self.state, now_ms()
+        # A stream that is behind has yet to send the alerts of the time that it has not reached.
+        reached = Watermarks(state).slowest_live() if self.before else None
+        turn = self.before.turn if self.before else 0
+        return DumpNote(command, signature, state.ticket(), turn, now, min(now, reached or now))
+
+    def _check_job(self, stored: Release) -> None:
+        releases.check_keys(stored, self.state.ours)
+        owners.check(self.state.job, self.state.store)
+        if not self._again:
+            revisions.check_not_rolled_back(self.state.job, stored)
+
+    def _check_standing(self, release: Release | None) -> None:
+        if _can_go_on(self._note, release):
+            return
+        command = self._note.command
+        if dumps.is_in_effect(self._note, release):
+            raise TakenOver(f"the same {command} was running twice, and the other has finished it")
+        if self.is_in_effect:
+            raise TakenOver(
+                f"another dump, or another version of the job, has taken over from this {command}"
+            )
+        raise TakenOver(
+            f"another dump, or another version of the job, took effect first, so this {command} "
+            "has changed nothing: run it again if it is still needed"
+        )
 
     def _report(self, stage: str, counts: Counter[str], done: float | None) -> None:
         if now_ms() >= self._reporter.heartbeat.seen + 1000:
             self._reporter.heartbeat.done = done
             self._reporter.beat(self._counts + counts)
+            self._save(seen=now_ms())
         self._show(stage, counts, done)
 
-    def build(self) -> Counter[str]:
-        """One pass for each layer, and then those that go by time."""
-        job, counts = self._state.job, Counter[str]()
-        for roots in job.levels:
-            counts += self.do("build", [Build(r, *e) for r in roots for e in self.ranges(r)])
-        shards = range(job.shards if job.nodes or job.absences else 0)
-        counts += self.do("windows", [Redo(shard) for shard in shards if job.nodes])
-        counts += self.do("windows", [Fire(shard) for shard in shards])
-        if keeps(job):
-            # A stream beside this dump may be behind it.
-            slowest, oldest = Watermarks(self._state).slowest(), oldest_timer(self._state)
-            limit = min(self.run, slowest.time if slowest else self.run, oldest or self.run)
-            horizons = expiry.advance(self._state, limit)
-            for name in (each.name for each in expiry.expiring(job) if each.name in horizons):
-                counts += self.do("expire", [Expire(name, *edges) for edges in self.ranges(name)])
-            tables = [name for name in job.tables if f"table {name}" in horizons]
-            counts += self.do("expire", list(map(Expire, tables)))
-        return counts
-
-    def poll(self) -> Counter[str]:
-        state, tuning = self._state, self._driver.tuning
-        with closing(Writer(state.job, state.store, tuning, quiet_until=self.run)) as writer:
-            for source in self._state.job.inputs.values():
-                for _ in (
-                    Poller(writer, source).poll(from_start=True) if source.options.poll else ()
-                ):
-                    self._driver.show("poll", writer.counts, None)
-            writer.finish()
-            return writer.counts
-
-    def ranges(self, source: str, indexes: bool = False) -> list[tuple[bytes, bytes]]:
-        prefixes = [self._mirror.prefixes[source]]
-        if indexes:
-            prefixes += [index.prefix for index in self._mirror.indexes[source].values()]
-        total = ROWS_PER_CUT * len(self._mirror.cuts(prefixes[0]))
-        rows = self._driver.task_size(self._driver.tuning.task_rows, total, 8 * ROWS_PER_CUT)
-        return [edges for prefix in prefixes for edges in self._mirror.ranges(prefix, rows)]
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, error: object, *more: object) -> None:
-        if not error:
-            self._finish()
-            return
-        self._reporter.heartbeat.ended = "stopped"
-        with suppress(StoreError):
-            self._state.store.probe()
-            self._reporter.beat(self._counts)
+    def _save(self, **fields: object) -> None:
+        self._note = replace(self._note, **fields)
+        dumps.save(self.state, self._note)
 
     def _finish(self) -> None:
-        for replica in revisions.live_replicas(self._state, self._driver.tuning).values():
-            replica.fill(self._state.store, self.run)
-        if (stored := self._state.stored()) and stored.logic == self._state.job.logic:
-            self._state.note(STALE, None)
+        state = self.state
+        since = self.update(lambda release: release).since
+        for replica in revisions.live_replicas(state, self.driver.tuning).values():
+            replica.fill(state.store, since)
+        # A rebuild cannot stand in for a `full` that has yet to read its archive.
+        release = self.update(
+            lambda r: replace(r, is_stale=False, unfinished="full" * r.is_replaying)
+        )
         self._reporter.heartbeat.ended = "finished"
         self._reporter.beat(self._counts)
-        self._leave(None)
-        TaskStatus(self._state, "", self.run).clear(finished=True)
+        dumps.forget(state, (note for note in dumps.notes(state) if note.turn < release.turn))
 
-    def _leave(self, note: Unfinished | None) -> None:
-        """Update the note of this run, unless another dump has put its own there."""
-        if (current := self._state.noted(UNFINISHED)) and current.run == self.run:
-            self._state.note(UNFINISHED, note)
+
+def _can_go_on(note: DumpNote, release: Release | None) -> bool:
+    is_unfinished = bool(release and release.unfinished == note.command)
+    return dumps.is_staged(note, release) or (dumps.is_in_effect(note, release) and is_unfinished)

@@ -1,11 +1,11 @@
 """The store names one revision of its job, and holds its files, so that every worker can run it."""
 
 import hashlib
-import uuid
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from tidemill.core.sink import Replica, replicas
 from tidemill.jobfile.load import load_job
@@ -15,10 +15,10 @@ from tidemill.model.records import pack
 from tidemill.model.settings import Tuning
 from tidemill.model.times import now_ms
 from tidemill.runtime.work import Files, files_of, unpacked
-from tidemill.state.keys import Cell
-from tidemill.state.layout import ERA, FILES, REPLICATED, REVISIONS, SCRATCH, STALE
+from tidemill.state import owners, releases
+from tidemill.state.layout import FILES, SCRATCH
 from tidemill.state.state import State
-from tidemill.state.values import Revision
+from tidemill.state.values import Release, Revision
 
 KEPT = 10
 CHUNK_BYTES = 512 << 10
@@ -31,7 +31,7 @@ def id_of(job: Job) -> str:
 
 def history(state: State) -> list[Revision]:
     """The current one comes first."""
-    return state.noted(REVISIONS) or []
+    return (state.stored() or state.ours).revisions
 
 
 def save(state: State) -> str:
@@ -44,21 +44,63 @@ def save(state: State) -> str:
     return id
 
 
-def take_over(state: State, tuning: Tuning) -> None:
-    """Make this revision the store's. Workers of another switch to it, and dumps of another end."""
-    id, earlier = save(state), history(state)
-    known = earlier if earlier and earlier[0].id == id else [Revision(id, now_ms()), *earlier]
-    notes: dict[Cell[Any], Any] = {REVISIONS: known[:KEPT]}
-    if (stored := state.stored()) and stored.logic != state.job.logic:
-        # Rows await a rebuild, and no earlier dump may resume, even if its logic comes back.
-        notes |= {STALE: b"1", ERA: uuid.uuid4().hex.encode()}
-    copied, kept_up = live_replicas(state, tuning), (state.noted(REPLICATED) or "").split()
-    for name in copied.keys() - kept_up:
-        copied[name].invalidate()
-    notes[REPLICATED] = " ".join(copied)
-    state.publish(loaded=False, notes=notes)
+def take_over(
+    state: State,
+    tuning: Tuning,
+    decide: Callable[[Release], Release | None],
+    unless_since: int | None = None,
+) -> Release:
+    """Make this revision the store's, in one write. Workers switch to it, and other dumps end.
+
+    `decide` turns the stored release into ours. It may raise, or return None, to change nothing.
+    A revision of the same logic that came after the time `unless_since` stays in place.
+    """
+    id, copied = id_of(state.job), live_replicas(state, tuning)
+    known: list[Revision] = []
+
+    def change(stored: Release) -> Release:
+        if not (release := decide(stored)):
+            return stored
+        owners.take(state.job, state.store)
+        save(state)
+        for name in copied.keys() - stored.replicated:
+            copied[name].invalidate()
+        known[:] = stored.revisions
+        is_newer = known and unless_since and known[0].since > unless_since
+        if not (known and (known[0].id == id or (is_newer and stored.logic == release.logic))):
+            known.insert(0, Revision(id, now_ms()))
+        left = {
+            n: why for n, why in release.rolled_back.items() if n != id and why != release.logic
+        }
+        return replace(release, revisions=known[:KEPT], replicated=list(copied), rolled_back=left)
+
+    release = state.update(change)
     for dropped in known[KEPT:]:
         forget(state, dropped.id)
+    return release
+
+
+def adopt(state: State, tuning: Tuning) -> None:
+    """As a stream starts: its files become the store's, if they have the same logic."""
+    id = id_of(state.job)
+
+    def decide(stored: Release) -> Release | None:
+        state.check(stored)
+        return None if id in stored.rolled_back else releases.following(stored, state.ours)
+
+    state.join()
+    take_over(state, tuning, decide)
+
+
+def check_not_rolled_back(job: Job, release: Release) -> None:
+    ours = id_of(job)
+    for id, logic in release.rolled_back.items():
+        if id == ours or logic == job.logic:
+            raise TidemillError(
+                f"these files hold version {id} of the job, which was rolled back. Correct them, "
+                f"or use those of the store's version {release.revisions[0].id}, which `publish "
+                "--restore` unpacked. To bring it back as it is, add --again"
+            )
 
 
 def live_replicas(state: State, tuning: Tuning) -> dict[str, Replica]:
@@ -66,8 +108,9 @@ def live_replicas(state: State, tuning: Tuning) -> dict[str, Replica]:
 
 
 def is_superseded(state: State) -> bool:
-    ids = [revision.id for revision in history(state)]
-    return (id := id_of(state.job)) in ids and id != ids[0]
+    release, id = state.stored() or state.ours, id_of(state.job)
+    ids = [revision.id for revision in release.revisions]
+    return id in (*ids, *release.rolled_back) and id != ids[0]
 
 
 def forget(state: State, id: str) -> None:

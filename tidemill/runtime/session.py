@@ -15,10 +15,12 @@ from tidemill.model.errors import Stopped, StoreError
 from tidemill.model.job import Job
 from tidemill.model.settings import Tuning
 from tidemill.runtime.stream.reader import Reader
+from tidemill.runtime.tasks import mend
 from tidemill.runtime.tasks.checks import CheckRoots, CheckRows
-from tidemill.runtime.tasks.events import Expire, Fire, Redo, Replay
+from tidemill.runtime.tasks.events import Expire, Fire, Redo, Replay, Survey
 from tidemill.runtime.tasks.load import Compare, Load
 from tidemill.runtime.tasks.ranges import Build, Count, Prune
+from tidemill.runtime.watchdog import Watchdog
 from tidemill.runtime.work import Work
 from tidemill.state.state import State
 from tidemill.state.tasks import TaskStatus
@@ -28,9 +30,19 @@ from tidemill.stores import open_store
 # often as Python likes would take a third of the time.
 ALLOCATIONS_PER_COLLECTION = 200_000
 
-_decode_task = msgspec.json.Decoder(
-    Load | Compare | Count | Build | Prune | CheckRoots | CheckRows | Replay | Redo | Fire | Expire
-).decode
+Loading = Survey | Load | Compare | Count | Replay
+Building = Build | Redo | Fire | Expire | Prune
+Mending = (
+    mend.CopyLayer
+    | mend.FillIndex
+    | mend.SweepIndex
+    | mend.SweepRows
+    | mend.ClearMembers
+    | mend.SweepGroups
+    | mend.FillGroups
+    | mend.SweepWindows
+)
+_decode_task = msgspec.json.Decoder(Loading | Building | Mending | CheckRoots | CheckRows).decode
 
 
 class Session:
@@ -46,9 +58,12 @@ class Session:
         self._stack = ExitStack()
         self.store = self._stack.enter_context(open_store(work.store))
         self.writer = self._stack.enter_context(
-            closing(Writer(self.job, self.store, self.tuning, quiet_until=work.run))
+            closing(Writer(self.job, self.store, self.tuning, quiet_until=work.quiet_until))
         )
-        self._status = TaskStatus(State(self.job, self.store), work.attempt, work.run)
+        state = State(self.job, self.store)
+        self._status = TaskStatus(state, work.attempt, work.run)
+        watchdog = self._stack.enter_context(closing(Watchdog(state, self.tuning.stall_s)))
+        watchdog.watched.append(self.writer.context.activity)
 
     def perform(self, text: str, alive: Callable[[], object] = lambda: None) -> Counter[str]:
         """Do one task, calling `alive` between pages. It may be done twice, even at once."""

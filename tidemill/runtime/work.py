@@ -28,6 +28,7 @@ class Work(msgspec.Struct, frozen=True):
     files: Files = ()
     """For machines that lack its folder."""
     stage: str = "stream"
+    quiet_until: int = 0
 
     def encode(self) -> str:
         return msgspec.json.encode(self).decode()

@@ -25,3 +25,11 @@ def claim(
             given_up[row] = claimed.difference(keys_of(cells[max(cells)]))
             outdated[row] = [name for name in cells if name < ours]
     return given_up, outdated
+
+
+def claim_late(state: State, claims: Mapping[bytes, bytes], ticket: int) -> None:
+    """Store claims again, which others may have pruned before their keys were written.
+
+    Tickets are even, so the odd one below gives a name that no pruner has seen.
+    """
+    state.put({row: {TICKETED.join(b"", ticket - 1): value} for row, value in claims.items()})

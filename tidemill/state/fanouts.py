@@ -7,7 +7,9 @@ all that were asked for meanwhile.
 
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+
+import msgspec
 
 from tidemill.state.heartbeat import peers
 from tidemill.state.layout import FANOUT, OWED
@@ -50,7 +52,13 @@ class FanOuts:
         self.added = 0
 
     def add(self, link: bytes, source: str, place: str) -> None:
-        self._save(FANOUT.join(link), OWED.join(time.time_ns(), os.urandom(8)), source, place, b"")
+        self._save(FANOUT.join(link), _new_name(), FanOut(source, place, b"", b"", 0))
+        self.added += 1
+
+    def add_roots(self, source: str, roots: Iterable[bytes]) -> None:
+        """Have these roots built again, by whichever worker gets to them."""
+        owed = FanOut(source, "", b"", b"", 0, list(roots))
+        self._state.put({FANOUT.join(os.urandom(8)): {_new_name(): FANOUT.cell.encode(owed)}})
         self.added += 1
 
     def advance(self, rows: int = PAGE_ROWS) -> bool:
@@ -75,23 +83,27 @@ class FanOuts:
             # A new name, or another worker's cursor could stand for changes that it came before.
             done, name = list(owed), OWED.join(name[OWED.since_ns], os.urandom(8))
         found = state.store.members(state.sets, [row[FANOUT.link]], rows, current.cursor)
-        roots = [root for _, members in found for root in members]
+        roots = current.roots or [root for _, members in found for root in members]
         if current.source in state.job.chains:
             self._build(current.source, dict.fromkeys(roots, current.place))
-        if len(roots) < rows:
+        if current.roots or len(roots) < rows:
             done.append(name)
         else:
-            owed[name] = self._save(row, name, current.source, current.place, roots[-1])
+            owed[name] = self._save(row, name, msgspec.structs.replace(current, cursor=roots[-1]))
         if done:
             state.delete({row: done})
         for each in done:
             owed.pop(each, None)
 
-    def _save(self, row: bytes, name: bytes, source: str, place: str, cursor: bytes) -> FanOut:
-        owed = FanOut(source, place, cursor, self._worker.encode(), time.time())
+    def _save(self, row: bytes, name: bytes, owed: FanOut) -> FanOut:
+        owed = msgspec.structs.replace(owed, owner=self._worker.encode(), touched=time.time())
         self._state.put({row: {name: FANOUT.cell.encode(owed)}})
         return owed
 
 
 def _next(owed: Owed) -> bytes:
     return max(owed, key=lambda name: owed[name].cursor)
+
+
+def _new_name() -> bytes:
+    return OWED.join(time.time_ns(), os.urandom(8))

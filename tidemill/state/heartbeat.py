@@ -3,13 +3,14 @@
 `status` reports from it, and workers divide shards and adopt each other's fan-outs by it.
 """
 
+import hashlib
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 
-from tidemill.model.errors import StoreError, TakenOver
+from tidemill.model.errors import StoreError, TakenOver, described
 from tidemill.model.times import UNITS, now_ms
 from tidemill.state.layout import HEARTBEAT
 from tidemill.state.state import State
@@ -17,6 +18,8 @@ from tidemill.state.values import Heartbeat
 
 DUMP = "dump"
 """The id of the heartbeat of the latest dump."""
+OWN_INPUT = "a Worker"
+"""The input of a worker that a program feeds itself."""
 TAKEOVER_MS = 6000
 """Peers take a silent worker's share this soon. If it is only slow, two do the same work."""
 FORGOTTEN_MS = UNITS["w"]
@@ -26,7 +29,7 @@ BEATS_PER_SWEEP = 10
 
 def ending(error: BaseException) -> str:
     """A worker that another revision has displaced has not failed."""
-    return "stopped" if isinstance(error, TakenOver) else str(error) or type(error).__name__
+    return "stopped" if isinstance(error, TakenOver) else described(error)
 
 
 def heartbeats(state: State) -> list[Heartbeat]:
@@ -56,6 +59,15 @@ def forget(state: State, found: Iterable[Heartbeat]) -> None:
     """Remove those that are not alive."""
     if rows := {HEARTBEAT.join(e.id): [HEARTBEAT.cell.name] for e in found if not e.is_alive}:
         state.delete(rows)
+
+
+def note_failed_start(state: State, input: str, error: BaseException, started: int) -> None:
+    """Leave a heartbeat for a stream that ended before any worker of it could."""
+    ours = [each for each in heartbeats(state) if each.input == input and each.started >= started]
+    if not any(each.ended not in ("", "stopped", "finished") for each in ours):
+        id = hashlib.sha256(input.encode()).hexdigest()[:8]  # so that a crash loop leaves only one
+        failed = Heartbeat(id, input=input, seen=now_ms(), ended=described(error))
+        state.save(HEARTBEAT, {HEARTBEAT.join(id): failed})
 
 
 class Reporter:

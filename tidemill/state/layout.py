@@ -12,26 +12,30 @@ from tidemill.state.values import (
     LETTERS,
     Alert,
     Difference,
+    DumpNote,
+    Expired,
     FanOut,
     FilePosition,
-    Fingerprint,
     Heartbeat,
     Item,
     Letter,
     LogMark,
+    Release,
     Report,
-    Revision,
+    Stall,
     Trace,
     TraceRequest,
-    Unfinished,
     Verified,
     Watermark,
 )
 
-FORMAT = "1"
+FORMAT = "2"
+OPENS = "1", "2"
+"""The formats that this code reads. `format1` says how the first differs."""
 
 # The tables. Output tables have their own names, and `rows.RowCodec` spells their rows.
 STATE_TABLE, SETS_TABLE, QUEUE_TABLE = "{}.state", "{}.sets", "queue.{}"
+OWNERS_TABLE = "tidemill.owners"
 
 # Parts of names.
 
@@ -51,6 +55,8 @@ BRANCH = Keyspace[bytes](b"c", digit=1, ticket=8)
 """Names the summary of one child of a group's node."""
 SUMMARY = Parts(tag=4, packed=REST)
 """The value of both: a digest of the group's definition, and the partial aggregates."""
+NODE = Parts(table=1 + HASH, period=8, key_hash=16, digits=REST)
+"""The key of a `GROUP` row. Each digit leads one level down from the top of the group's tree."""
 SPLIT = b"split"
 """Marks a node whose members have moved to its children."""
 TIMER_CELL = Parts(shard=1, root=REST)
@@ -75,7 +81,7 @@ TOKEN = Keyspace(b"t", Cell(b"ticket", bytes), mirror=6, bucket=1)
 CLAIM = Keyspace[bytes](b"o", table=HASH, root=REST)
 """A `TICKETED` cell with the keys of the rows, or the groups, that a root gave."""
 GROUP = Keyspace[bytes](b"g", table=HASH, node=REST)
-"""`MEMBER`, `BRANCH` and `SPLIT` cells. A node is its period (8) if any, a hash (16) and digits."""
+"""`MEMBER`, `BRANCH` and `SPLIT` cells, for each `NODE`."""
 WINDOW = Keyspace(b"w", Cell(b"e", bytes), name=HASH, shard=1, end=8, chunk=REST)
 """With a chunk, some packed events of one period. Without, `TICKETED` results of one window."""
 TIMER = Keyspace[bytes](b"t", name=HASH, due=8, quiet_until=8, nonce=8)
@@ -108,6 +114,10 @@ POLL = Keyspace[bytes](b"position/", reader=REST, poll=REST, source=REST)
 """A polled source's cells `cursor`, and `by` for who polled it last."""
 FILES = Keyspace(b"version/", Cell(b"files", bytes), revision=REST, offset=REST)
 """A piece of a revision's packed files."""
+DUMP_NOTE = Keyspace(b"dumps/", Cell(b"note", DumpNote), run=REST)
+"""A dump that is running, has stopped or was refused."""
+STALL = Keyspace(b"stall/", Cell(b"stall", Stall), watchdog=REST)
+"""The step that has been stuck for longest in one worker or task."""
 RUNNING = Keyspace(b"live/", Cell(b"", Report), attempt=REST)
 """A cell for each task of one run of a command."""
 STOP = Keyspace(b"stop/", Cell(b"stop", Report), attempt=REST)
@@ -127,28 +137,18 @@ TICKET = Keyspace[bytes](b"ticket")
 
 FORMAT_CELL = Cell(b"format", str)
 """The format's number."""
-OWNER = Cell(b"job", Fingerprint)
-"""The job that owns the store."""
+RELEASE = Cell(b"release", Release)
+"""The job as the store runs it. It is only ever changed by compare-and-swap."""
 STATE_ID = Cell(b"id", str)
 """With the generation, it makes the `reader` of positions. A new one forgets them."""
 FLOOR = Keyspace[bytes](b"floor:", source=REST, stamp=2 + VERSION_BYTES)
-"""Empty. The source's cells below the highest stamp count as absent."""
-HORIZON = Keyspace[bytes](b"horizon:", name=REST, time=8)
-"""When it was raised. Events or rows from before the highest time have expired."""
-EXPIRED, TIDIED = Cell(b"expired", bytes), Cell(b"tidied", bytes)
-"""The packed horizons up to which rows have been deleted, and their traces removed."""
-REVISIONS = Cell(b"versions", list[Revision])
-"""The current revision, and then earlier ones."""
+"""Empty. A truncate: the source's cells below the highest stamp count as absent."""
+EXPIRED = Cell(b"expiry", Expired)
+"""The horizons up to which rows have been deleted, and their traces removed."""
+DOUBT = Cell(b"doubt", int)
+"""The ticket at which a worker woke to find that it may have spoilt a group."""
 PROPOSED = Cell(b"proposed", str)
 """The revision that `publish` asks the workers to try, and a nonce."""
-STALE = Cell(b"stale", bytes)
-"""Not empty while some rows are those of earlier logic."""
-ERA = Cell(b"era", bytes)
-"""A random id that each change of logic renews, so that no dump from before it resumes."""
-REPLICATED = Cell(b"copied", str)
-"""The tables whose replicas have been getting every write."""
-UNFINISHED = Cell(b"dump", Unfinished)
-"""The dump that has begun and not ended."""
 VERIFIED = Cell(b"verified", Verified)
 """The result of the last verify."""
 TRACING = Cell(b"trace", TraceRequest)
@@ -157,8 +157,6 @@ SCRATCH = Cell(b"scratch", bytes)
 """Marks a store of verify's or of a test's, whose rows go to no sink."""
 LOG_MARK, END_MARK = Cell(b"log:", LogMark), Cell(b"end:", LogMark)
 """Followed by an epoch: how far its log was seen to go, and when it ended."""
-SNAPSHOT_MARK = Cell(b"snapshot:", LogMark)
-"""Followed by an epoch: the position of its last snapshot."""
 MYSQL_SERVER = Cell(b"mysql:", str)
 """Followed by an epoch: the server whose binlog it follows."""
 
@@ -168,6 +166,11 @@ LINK = Keyspace[bytes](b"l", root_and_read=HASH, key=REST)
 """The roots that have looked this key up."""
 SAMPLE = Keyspace[bytes](b"", mirror_or_index=6)
 """About one in a thousand of its keys, by which a dump splits it into ranges."""
+
+# The table of owners.
+
+OWNER = Keyspace(b"", Cell(b"job", str), table=REST)
+"""The job that writes this output table."""
 
 # A queue's table.
 

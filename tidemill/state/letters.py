@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 
 from tidemill.model.errors import TidemillError
 from tidemill.state.keys import after
-from tidemill.state.layout import LETTER
+from tidemill.state.layout import LETTER, STAMP
 from tidemill.state.state import State
-from tidemill.state.values import Letter, letter_id
+from tidemill.state.values import GroupLetter, Letter, RecordLetter, letter_id
 
 RECOUNT_S = 1
 
@@ -23,7 +23,7 @@ class DeadLetters:
             raise error
         if not self._state.row(row := LETTER.join(letter.id)):
             if self._held >= self.budget or time.monotonic() > self._counted_at + RECOUNT_S:
-                self._held, self._counted_at = sum(1 for _ in self), time.monotonic()
+                self._held, self._counted_at = self._count(letter), time.monotonic()
             if self._held >= self.budget:
                 spent = f"The error budget of {self.budget} is spent"
                 error.args = (f"{error}. {spent}: see `tidemill dead-letters`",)
@@ -39,5 +39,26 @@ class DeadLetters:
 
     def clear_roots(self, source: str, keys: Iterable[bytes]) -> None:
         """Remove the letters of these roots, which have been built after all."""
-        if self.budget and self._state.scan(LETTER.start, after(LETTER.start), 1):
+        if self._may_hold_any():
             self.remove(letter_id(source, key) for key in keys)
+
+    def clear_rows(self, table: str, keys: Iterable[bytes], ticket: int) -> None:
+        """The same for the rows of groups or windows, unless a later ticket has failed on them."""
+        if self._may_hold_any():
+            rows = self._state.get([LETTER.join(letter_id("row", table, key)) for key in keys])
+            found = (LETTER.cell.of(cells) for cells in rows.values())
+            self.remove(e.id for e in found if isinstance(e, GroupLetter) and e.ticket < ticket)
+
+    def _may_hold_any(self) -> bool:
+        return bool(self.budget and self._state.scan(LETTER.start, after(LETTER.start), 1))
+
+    def _count(self, new: Letter) -> int:
+        """The bad records of a snapshot that has not taken effect use up only its own budget."""
+        floors = self._state.floors()
+
+        def is_staged(letter: Letter) -> bool:
+            if not isinstance(letter, RecordLetter) or letter.version == getattr(new, "version", 0):
+                return False
+            return letter.version > floors.get(letter.source, b"")[STAMP.version]
+
+        return sum(not is_staged(letter) for letter in self)

@@ -161,21 +161,29 @@ class Mirror:
         copies: dict[bytes, Cells] = defaultdict(dict)
         garbage: Garbage = defaultdict(list)
         touched = {}
+        moved: dict[bytes, dict[bytes, bytes]] = defaultdict(dict)
         for source, key, cells in rows:
             needed = list(cells)
             if len(cells) > 1:
                 settled = accepted(cells, floors[source])
                 needed = [*_needed(settled), *(cells.keys() - settled.keys())]
-            if older := [stamp for stamp in cells if stamp not in needed]:
-                garbage[self.prefixes[source] + key] = older
+            if older := {stamp: cells[stamp] for stamp in cells if stamp not in needed}:
+                garbage[self.prefixes[source] + key] = list(older)
             for fields, index in self.indexes[source].items():
-                for parent in index.parents(cells):
+                parents = index.parents(cells)
+                has_moved = older and (len(parents) > 1 or not index.parents(older))
+                for parent in parents:
                     row = index.prefix + parent
                     copies[row] |= {key + stamp: cells[stamp] for stamp in needed}
-                    if older:
+                    if has_moved:
+                        moved[row][key] = needed[0]
+                    elif older:
                         garbage[row] += [key + stamp for stamp in older]
                     touched[source, fields, parent] = key
         self._put(copies)
+        # A child leaves a copy under its old parent, which the mirror has forgotten if it returns.
+        for row, cells in self._state.get(moved).items() if moved else ():
+            garbage[row] += (n for n in cells if n[CHILD.stamp] < moved[row].get(n[CHILD.key], b""))
         return garbage, touched
 
     def ranges(self, prefix: bytes, rows: int) -> list[tuple[bytes, bytes]]:

@@ -21,7 +21,7 @@ def note(state: State, table: str, ends: Mapping[bytes, int]) -> None:
 
 def newest(state: State, table: str) -> list[Record]:
     keys = [name[DATED.row] for name in _names(state, table)]
-    rows, codec = state.store.get(table, keys), RowCodec(state.job.tables[table])
+    rows, codec = state.store.get(table, keys), RowCodec(state.job.tables[table], state)
     return [codec.record(key, rows[key]) for key in dict.fromkeys(keys) if key in rows]
 
 

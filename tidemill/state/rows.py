@@ -3,6 +3,7 @@
 import re
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import starmap
 from typing import Any
 
@@ -12,7 +13,8 @@ from tidemill.model.errors import DamagedRow, InputError, unknown
 from tidemill.model.limits import MAX_KEY_BYTES, MAX_RECORD_BYTES, TOO_LARGE
 from tidemill.model.records import Key, Record, Schema, convert
 from tidemill.model.schemas import ENTRIES, Table
-from tidemill.model.types import TYPES, to_json
+from tidemill.model.types import TYPES, Type, to_json
+from tidemill.state.state import State
 from tidemill.stores import Cells, Store
 
 JSON_CELL = b"json"
@@ -21,12 +23,16 @@ SALT = b"%02x|"
 
 
 class RowCodec:
-    """Turns one output table's records into row keys and cells, and back."""
+    """Turns one output table's records into row keys and cells, and back.
 
-    def __init__(self, table: Table) -> None:
-        self.table = table
-        self._columns = [(name, name.encode(), kind) for name, kind in table.types.items()]
-        self._spellings = {n: (c, kind.plain, kind.to_text) for n, c, kind in self._columns}
+    Given the state, it also reads rows that another release wrote, as that release declared them.
+    """
+
+    def __init__(self, table: Table, state: State | None = None) -> None:
+        self.table, self._state = table, state
+        self._spellings = {n: (n.encode(), k.plain, k.to_text) for n, k in table.types.items()}
+        layout: str = "list" if table.entry else table.layout
+        self._readings = [(layout, (table.entry or table).types)]
 
     @property
     def salts(self) -> list[bytes]:
@@ -89,21 +95,17 @@ class RowCodec:
         return cells
 
     def record(self, row: bytes, cells: Cells) -> Record:
-        try:
-            if entry := self.table.entry:
-                entries = [_from_json(entry, cells[rank]) for rank in sorted(cells)]
-                return {f: entries[0][f] for f in self.table.key.fields} | {ENTRIES: entries}
-            if self.table.layout == "json":
-                return _from_json(self.table, cells[JSON_CELL])
-            return {
-                name: kind.from_text(cells[column]) if column in cells else None
-                for name, column, kind in self._columns
-            }
-        except (InputError, KeyError, ValueError):
+        if (record := self._read(cells)) is None and self._state:
+            release, name = self._state.stored() or self._state.ours, self.table.name
+            shapes = [release.shapes.get(name), *release.earlier_shapes.get(name, ())]
+            self._readings[1:] = ((s.layout, Schema(s.fields, ()).types) for s in shapes if s)
+            record = self._read(cells)
+        if record is None:
             raise DamagedRow(
                 f"row {row.decode(errors='backslashreplace')!r} of {self.table.name} does not fit"
                 " the job's fields: `tidemill verify` shows its wrong cells, and --repair mends it"
-            ) from None
+            )
+        return record
 
     def line(self, record: Record) -> bytes:
         """Spell a record as `export` prints it."""
@@ -119,6 +121,12 @@ class RowCodec:
         for page in store.pages(self.table.name):
             yield from starmap(self.record, page.items())
 
+    def _read(self, cells: Cells) -> Record | None:
+        for layout, types in self._readings:
+            with suppress(InputError, KeyError, ValueError):
+                return _decoded(layout, types, self.table.key.fields, cells)
+        return None
+
     def _typed(self, name: str, value: Any) -> Any:
         # Unlike input, a step's text in a json field is a JSON string.
         kind = self.table.types[name]
@@ -130,9 +138,24 @@ def split_key(text: bytes) -> list[bytes]:
     return [re.sub(rb"\\(.)", rb"\1", part, flags=re.DOTALL) for part in escaped]
 
 
-def _from_json(schema: Schema, text: bytes) -> Record:
-    raw = msgspec.json.decode(text)
+def _decoded(layout: str, types: Mapping[str, Type], key: Sequence[str], cells: Cells) -> Record:
+    if layout == "list":
+        entries = [_from_json(types, cells[rank]) for rank in sorted(cells, key=int)]
+        return {field: entries[0][field] for field in key} | {ENTRIES: entries}
+    if layout == "json":
+        return _from_json(types, cells[JSON_CELL])
+    record = {
+        name: None if (text := cells.get(name.encode())) is None else kind.from_text(text)
+        for name, kind in types.items()
+    }
+    if all(value is None for value in record.values()):
+        raise ValueError("the row has another layout")
+    return record
+
+
+def _from_json(types: Mapping[str, Type], text: bytes) -> Record:
+    raw = msgspec.json.decode(text, type=dict)
     return {
         name: raw.get(name) if kind is JSON else convert(name, kind, raw.get(name))
-        for name, kind in schema.types.items()
+        for name, kind in types.items()
     }

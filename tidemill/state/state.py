@@ -1,26 +1,25 @@
-"""A job's state table, and the row in it that says which job owns it and where its floors are."""
+"""A job's state table, and the row in it that holds the release."""
 
 import uuid
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from itertools import starmap
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import cached_property, lru_cache
+from typing import NamedTuple, TypeVar
 
-import msgspec
+from msgspec.structs import replace
 
-from tidemill.model.errors import NeedsDump, StoreError, TakenOver, TidemillError
-from tidemill.model.job import Job, Log
-from tidemill.model.times import now_ms, span_text
-from tidemill.state import layout
+from tidemill.model.errors import StoreError, TakenOver
+from tidemill.model.job import Job
+from tidemill.state import format1, layout, owners, releases
 from tidemill.state.keys import Cell, KeyPart, Keyspace, after
-from tidemill.state.values import Fingerprint, TraceRequest
+from tidemill.state.values import Release, TraceRequest
 from tidemill.stores import Cells, Store
-
-REMEDIES = {"`versions`": "raise `epoch`", "`shards`": "put it back"}
-
 
 T = TypeVar("T")
 Garbage = dict[bytes, list[bytes]]
 """By row of the state table, the cells that nobody needs once a change is complete."""
+TAKEN_OVER = "another version of the job has taken over the store: restart with it"
+
+_decode_release = lru_cache(16)(layout.RELEASE.decode)
 
 
 class View(NamedTuple):
@@ -34,21 +33,29 @@ class View(NamedTuple):
     """By source of events, or `table NAME`, the time before which its rows have expired."""
     trace: TraceRequest | None
     is_scratch: bool
+    release: Release
 
 
 class State:
     """One job in one store. Every layer above reaches the state table through it.
 
-    It keeps nothing in memory, so threads may share it. It guards against two revisions writing
-    one store: `join` and `view` raise unless the store's owner is this very job.
+    Threads may share it. It guards against two revisions writing one store: `join` and `view` raise
+    unless the store's release is this very job. A writer's state is `pinned` to the era of its
+    first view, so that it also notices a release that came and went while it was paused.
     """
 
-    def __init__(self, job: Job, store: Store) -> None:
+    def __init__(self, job: Job, store: Store, pinned: bool = False) -> None:
         self.job = job
         self.store = store
         self.table = layout.STATE_TABLE.format(job.name)
         self.sets = layout.SETS_TABLE.format(job.name)
-        self._ours = _fingerprint(job)
+        self._is_pinned = pinned
+        self._era: int | None = None
+
+    @cached_property
+    def ours(self) -> Release:
+        """What this job asks of the store."""
+        return releases.first(self.job)
 
     def get(self, keys: Collection[bytes]) -> dict[bytes, Cells]:
         return self.store.get(self.table, keys)
@@ -94,25 +101,48 @@ class State:
         return cell.of(self.notes())
 
     def notes(self) -> Cells:
-        cells = self.row(layout.JOB.start)
-        if (found := layout.FORMAT_CELL.of(cells)) not in (None, layout.FORMAT):
-            raise StoreError(f"the store has format {found}: upgrade Tidemill to open it")
-        return cells
+        return self.row(layout.JOB.start)
 
-    def stored(self) -> Fingerprint | None:
-        return self.noted(layout.OWNER)
+    def stored(self) -> Release | None:
+        return _release(self.notes())
+
+    def update(self, change: Callable[[Release], Release]) -> Release:
+        """Change the release in one write. In an empty store, `change` gets this job's first one.
+
+        It is called again if another got in between, or if a reply was lost and the write went
+        through. It may raise, and then nothing has changed.
+        """
+        row, cell = layout.JOB.start, layout.RELEASE
+        while True:
+            cells = self.notes()
+            new = change(old := _release(cells) or self.ours)
+            if layout.FORMAT_CELL.of(cells) != layout.FORMAT:
+                # First, so that no code that reads only format 1 runs beside a release.
+                self.note(layout.FORMAT_CELL, layout.FORMAT)
+            if layout.STATE_ID.name not in cells:
+                self.store.swap(self.table, row, layout.STATE_ID.name, None, _new_id().encode())
+            if new == old and cell.name in cells:
+                return new
+            if self.store.swap(self.table, row, cell.name, cells.get(cell.name), cell.encode(new)):
+                return new
+
+    def check(self, stored: Release) -> None:
+        """Raise unless this very job may write the store."""
+        releases.check_mirrors(stored, self.ours)
+        if stored.logic != self.ours.logic:
+            raise TakenOver(
+                "the job's logic has changed: run `tidemill rebuild` first, or `tidemill publish`"
+            )
 
     def join(self) -> View:
-        """Claim an empty store, or make sure that this very job wrote it."""
-        if not (stored := self.stored()):
-            self.publish(loaded=True)
-        else:
-            self.check_mirrors(stored)
-            if stored.logic != self._ours.logic:
-                raise TakenOver(
-                    "the job's logic has changed: run `tidemill rebuild` first, "
-                    "or `tidemill publish`"
-                )
+        """Claim an empty store, or make sure that this very job wrote it. Upgrades format 1."""
+
+        def joined(stored: Release) -> Release:
+            self.check(stored)
+            owners.take(self.job, self.store)
+            return replace(stored, shapes=self.ours.shapes)
+
+        self.update(joined)
         return self.view()
 
     def claim_as_scratch(self) -> None:
@@ -120,125 +150,65 @@ class State:
         self.join()
         self.note(layout.SCRATCH, b"1")
 
-    def view(self) -> View:
-        """Read the floors. Raises once another revision has taken over."""
-        cells = self.notes()
-        if not (stored := layout.OWNER.of(cells)):
+    def view(self, cells: Cells | None = None) -> View:
+        """Read the row `job`, unless it is given. Raises once another revision has taken over."""
+        cells = self.notes() if cells is None else cells
+        if not (release := _release(cells)):
             raise StoreError(f"the state of job {self.job.name} has gone from the store")
-        if (stored.logic, stored.epoch) != (self._ours.logic, self._ours.epoch):
-            raise TakenOver("another version of the job has taken over the store: restart with it")
-        limits = layout.STAMP.join(stored.generation), self._floors(cells), _horizons(cells)
-        return View(*limits, layout.TRACING.of(cells), layout.SCRATCH.name in cells)
+        if (release.logic, release.epoch) != (self.job.logic, self.job.epoch):
+            raise TakenOver(TAKEN_OVER)
+        if self._is_pinned and self._era is None:
+            self._era = release.era
+        if self._era not in (None, release.era):
+            raise TakenOver(TAKEN_OVER)
+        limits = layout.STAMP.join(release.generation), self._floors(cells), release.horizons
+        return View(*limits, layout.TRACING.of(cells), layout.SCRATCH.name in cells, release)
+
+    def pin(self, era: int) -> None:
+        self._era = era
+
+    def get_with_view(self, keys: Collection[bytes]) -> tuple[dict[bytes, Cells], View]:
+        """Read some rows and the row `job` in one call."""
+        rows = self.get([*keys, layout.JOB.start])
+        return rows, self.view(rows.pop(layout.JOB.start, {}))
 
     def floors(self) -> dict[str, bytes]:
         return self._floors(self.notes())
 
-    def check_mirrors(self, stored: Fingerprint) -> None:
-        """Raise unless the mirrors hold all that this job reads."""
-        self._check_keys(stored)
-        if lacking := self.lacking(stored):
-            more = f" and {len(lacking) - 3} more" if len(lacking) > 3 else ""
-            what = ", ".join(lacking[:3]) + more
-            raise NeedsDump(f"the store does not hold {what}: run `tidemill full` first")
-
-    def lacking(self, stored: Fingerprint) -> list[str]:
-        return [need for need in self._ours.holds if need not in stored.holds]
-
-    def publish(self, *, loaded: bool, notes: Mapping[Cell[Any], Any] | None = None) -> None:
-        """Take the store over. `loaded` says that the mirrors hold all that this job reads."""
-        ours = self._ours
-        if stored := self.stored():
-            self._check_keys(stored)
-            holds = [need for need in ours.holds if loaded or need in stored.holds]
-            generation = stored.generation + (holds != ours.holds)
-            keys = stored.keys | ours.keys
-            ours = msgspec.structs.replace(ours, holds=holds, keys=keys, generation=generation)
-        else:
-            self.forget_positions()
-        notes = {layout.FORMAT_CELL: layout.FORMAT, layout.OWNER: ours, **(notes or {})}
-        self.put({layout.JOB.start: {cell.name: cell.encode(notes[cell]) for cell in notes}})
-
-    def raise_floors(self, stamp: bytes, sources: Collection[str]) -> None:
-        """Each stamp is a cell of its own, so a floor cannot fall."""
-        old = (name for name in self.notes() if name.startswith(layout.FLOOR.start))
-        lower = [
-            n
-            for n in old
-            if n[layout.FLOOR.source].decode() in sources and n[layout.FLOOR.stamp] < stamp
-        ]
-        self.put({layout.JOB.start: {layout.FLOOR.join(source, stamp): b"" for source in sources}})
+    def truncate(self, source: str, stamp: bytes) -> None:
+        """Raise a source's floor. Each stamp is a cell of its own, so that it cannot fall."""
+        ours = layout.FLOOR.join(source, stamp)
+        names = (name for name in self.notes() if name.startswith(layout.FLOOR.start))
+        lower = [n for n in names if n[layout.FLOOR.source].decode() == source and n < ours]
+        self.put({layout.JOB.start: {ours: b""}})
         self.delete({layout.JOB.start: lower})
-
-    def raise_horizons(self, horizons: Mapping[str, int]) -> None:
-        """As with floors, each is a cell of its own. It holds the time at which it was raised."""
-        names = starmap(layout.HORIZON.join, horizons.items())
-        self.put({layout.JOB.start: dict.fromkeys(names, b"%d" % now_ms())})
-
-    def settled_horizons(self, before: int) -> dict[str, int]:
-        """Return the horizons as they stood at a time, and forget those that stood earlier."""
-        cells = {n: at for n, at in self.notes().items() if n.startswith(layout.HORIZON.start)}
-        settled = _horizons(cells := {name: at for name, at in cells.items() if int(at) < before})
-        if lower := cells.keys() - set(starmap(layout.HORIZON.join, settled.items())):
-            self.delete({layout.JOB.start: lower})
-        return settled
 
     def reader_id(self) -> str:
         """Name the input positions that belong to this state. A new generation reads afresh."""
-        stored = layout.OWNER.of(cells := self.notes())
-        assert stored
-        return f"{layout.STATE_ID.of(cells)}-{stored.generation}"
+        release = _release(cells := self.notes())
+        assert release
+        return f"{layout.STATE_ID.of(cells)}-{release.generation}"
 
     def forget_positions(self) -> None:
-        self.note(layout.STATE_ID, uuid.uuid4().hex[:12])
+        self.note(layout.STATE_ID, _new_id())
 
     def _floors(self, cells: Cells) -> dict[str, bytes]:
-        names = (name for name in sorted(cells) if name.startswith(layout.FLOOR.start))
-        floors = {name[layout.FLOOR.source].decode(): name[layout.FLOOR.stamp] for name in names}
-        return dict.fromkeys(self.job.sources, b"") | floors
-
-    def _check_keys(self, stored: Fingerprint) -> None:
-        for what, key in self._ours.keys.items():
-            if stored.keys.get(what, key) != key:
-                change = f"{what} has changed from {stored.keys[what]} to {key}"
-                remedy = REMEDIES.get(what.partition(" ")[0], "give it a new name")
-                raise TidemillError(f"{change}: {remedy}, or use a new store")
-        if self._ours.epoch < stored.epoch:
-            raise TidemillError(f"the store is at epoch {stored.epoch}: set that in the job file")
+        release = _release(cells)
+        floors = dict.fromkeys(self.job.sources, b"") | (release.floors if release else {})
+        for name in cells:
+            if name.startswith(layout.FLOOR.start):
+                source = name[layout.FLOOR.source].decode()
+                floors[source] = max(floors.get(source, b""), name[layout.FLOOR.stamp])
+        return floors
 
 
-def _horizons(cells: Cells) -> dict[str, int]:
-    names = (name for name in sorted(cells) if name.startswith(layout.HORIZON.start))
-    return {
-        name[layout.HORIZON.name].decode(): int.from_bytes(name[layout.HORIZON.time])
-        for name in names
-    }
+def _release(cells: Cells) -> Release | None:
+    if (found := layout.FORMAT_CELL.of(cells)) not in (None, *layout.OPENS):
+        raise StoreError(f"the store has format {found}: upgrade Tidemill to open it")
+    if data := cells.get(layout.RELEASE.name):
+        return _decode_release(data)
+    return format1.release(cells)
 
 
-def _fingerprint(job: Job) -> Fingerprint:
-    def listed(names: Iterable[str]) -> str:
-        return f"({', '.join(names)})"
-
-    holds = [f"epoch {job.epoch}"]
-    keys = {f"`versions` of epoch {job.epoch}": job.position_kind}
-    for name, source in job.inputs.items():
-        holds.append(f"source {name} from {source.upstream}")
-        if source.is_event:
-            options = source.options
-            holds += [f"each event of {name}"] * (name in job.mirrored)
-            holds.append(
-                f"{name} by {options.time}, with {span_text(options.lateness)} of lateness "
-                f"by {options.arrived or options.time}"
-            )
-        holds += [f"{name}.{field} as {kind.name}" for field, kind in source.types.items()]
-        parts = zip(source.key.fields, source.key.classes, strict=True)
-        keys[f"the key of source {name}"] = listed(f"{f}: {c.__name__}" for f, c in parts)
-    indexes = ((source, fields) for source, fields in job.indexes if source in job.inputs)
-    holds += [f"the children of {source} by {listed(fields)}" for source, fields in indexes]
-    if logs := [node.name for node in job.nodes.values() if isinstance(node, Log)]:
-        holds += logs
-        keys["`shards`"] = str(job.shards)
-    for name, table in job.tables.items():
-        classes = listed(kind.__name__ for kind in table.key.classes)
-        salt = f" with salt {table.salt}" if table.salt else ""
-        keys[f"the key of table {name}"] = f"{classes} per {table.root.name}{salt}"
-    return Fingerprint(job.logic, job.epoch, holds, keys)
+def _new_id() -> str:
+    return uuid.uuid4().hex[:12]

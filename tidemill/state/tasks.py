@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 
-from tidemill.model.errors import StepError, Stopped, StoreError, TidemillError
+from tidemill.model.errors import StepError, Stopped, StoreError, described
 from tidemill.state.layout import DONE, RUNNING, STOP
 from tidemill.state.state import State
 from tidemill.state.values import Report
@@ -37,9 +37,8 @@ class TaskStatus:
         if isinstance(error, StepError):
             report = Report(report.counts, str(error), error.source, error.key, ended=True)
         elif error:
-            kind = "" if isinstance(error, TidemillError) else f"{type(error).__name__}: "
             report = Report(
-                report.counts, f"{kind}{error}", ended=not isinstance(error, StoreError)
+                report.counts, described(error), ended=not isinstance(error, StoreError)
             )
         if (name, report) != self._last:
             self._write(self._live, name, report)

@@ -15,21 +15,6 @@ from tidemill.model.change import Change, Position
 from tidemill.model.times import now_ms
 
 
-class Fingerprint(msgspec.Struct, frozen=True):
-    """What the store knows of the job that owns it."""
-
-    logic: str
-    epoch: int
-    holds: list[str]
-    """What the mirrors hold. A job that needs more needs a full dump."""
-    keys: dict[str, str]
-    """What may never change."""
-    generation: int = 0
-    """Raised when the mirrors must hold more. It is compared before the version, so that a row
-    loaded with the new field beats one stored without it.
-    """
-
-
 class Revision(msgspec.Struct, frozen=True):
     """One state of the job's files. To users it is a version of the job."""
 
@@ -38,13 +23,122 @@ class Revision(msgspec.Struct, frozen=True):
     since: int
 
 
-class Unfinished(msgspec.Struct, frozen=True):
+class LogMark(msgspec.Struct):
+    """The highest position and the latest time that were seen in one epoch."""
+
+    position: Position = (0, 0, 0)
+    time_ms: int = 0
+    server: str = ""
+    """The id of the server that made the highest change, a space, and its binlog's name."""
+    servers: list[str] = []
+    """The same for every server that has been seen."""
+    rewinds: int = 0
+    """The release's, when the mark was made. A rewind makes all earlier marks void."""
+
+
+class Shape(msgspec.Struct, frozen=True):
+    """How one release spells a table's rows."""
+
+    layout: str
+    """`columns`, `json`, or `list` for a `newest` table."""
+    fields: dict[str, str]
+    group: str = ""
+    """If many roots make each row, a digest of how."""
+
+
+class Release(msgspec.Struct, frozen=True):
+    """Everything that a `full`, a `rebuild` or a `publish` changes, so that one write does it."""
+
+    logic: str
+    epoch: int
+    holds: list[str]
+    """What the mirrors hold. A job that needs more needs a full dump."""
+    keys: dict[str, str]
+    """What may never change."""
+    generation: int = 0
+    """Raised when all input must be read again. It is compared before the version, so that a row
+    loaded with a new field beats one stored without it.
+    """
+    era: int = 0
+    """Raised by each change of logic or generation. A writer works within one era."""
+    turn: int = 0
+    """Raised by each era and each dump. A dump takes effect only in the turn in which it began."""
+    revisions: list[Revision] = []
+    """The current one, and then earlier ones."""
+    rolled_back: dict[str, str] = {}
+    """The logic of each revision that `publish --restore` has left."""
+    shapes: dict[str, Shape] = {}
+    earlier_shapes: dict[str, list[Shape]] = {}
+    is_stale: bool = False
+    """Some rows are those of an earlier era."""
+    unready: list[str] = []
+    """Totals and `newest` tables that lack members, and so are not written until a rebuild."""
+    replicated: list[str] = []
+    """The tables whose replicas have been getting every write."""
+    floors: dict[str, bytes] = {}
+    """By source, the stamp of its snapshot."""
+    snapshot: LogMark = msgspec.field(default_factory=LogMark)
+    rewinds: int = 0
+    run: int = 0
+    """That of the last dump to take effect."""
+    since: int = 0
+    """A ticket from after that. When the dump ends, every root has been built under a later one."""
+    unfinished: str = ""
+    """The command of that dump, until it ends."""
+    is_replaying: bool = False
+    """It has yet to take in all of its archive and its polls."""
+    has_archive: bool = False
+    horizons: dict[str, int] = {}
+    """By source of events, or `table NAME`, the time before which its rows have expired."""
+    frozen: dict[str, int] = {}
+    """The highest horizons that were taken back. Rows below them may have lost their events."""
+
+    @property
+    def final(self) -> dict[str, int]:
+        """The times below which a row is kept even though nothing stored accounts for it."""
+        names = self.horizons.keys() | self.frozen.keys()
+        return {name: max(self.horizons.get(name, 0), self.frozen.get(name, 0)) for name in names}
+
+
+class DumpNote(msgspec.Struct, frozen=True):
     """A dump that has begun. One with the same signature resumes it, under the same run."""
 
     command: str
     signature: str
     run: int
+    turn: int
+    started: int
+    quiet_until: int
+    """Its start by the clock, or a live stream's watermark if that is earlier."""
     stage: str = "start"
+    seen: int = 0
+    """When its command last reported. Zero once that has ended."""
+    refusal: str = ""
+
+    @property
+    def is_running(self) -> bool:
+        return self.seen > now_ms() - LOST_MS
+
+
+class Expired(msgspec.Struct, frozen=True):
+    """How far expiry has got, as horizons, in one era."""
+
+    era: int
+    deleted: dict[str, int] = {}
+    tidied: dict[str, int] = {}
+    waiting: dict[str, int] = {}
+    """To be tidied a lease after `ticket`."""
+    ticket: int = 0
+
+
+class Stall(msgspec.Struct, frozen=True):
+    """A step that has been on one record, or one batch, for too long."""
+
+    step: str
+    record: str
+    seconds: int
+    process: str
+    seen: int
 
 
 class Verified(msgspec.Struct, frozen=True):
@@ -69,14 +163,6 @@ class Difference(msgspec.Struct, frozen=True):
     @property
     def name(self) -> bytes:
         return hashlib.sha256(self.table.encode() + b"/" + self.row).digest()[:16]
-
-
-class LogMark(msgspec.Struct):
-    """The highest position and the latest time that were seen in one epoch."""
-
-    position: Position = (0, 0, 0)
-    time_ms: int = 0
-    server: str = ""
 
 
 class FilePosition(msgspec.Struct, frozen=True):
@@ -140,6 +226,8 @@ class Heartbeat(msgspec.Struct):
     """For a revision that was proposed, why this worker cannot run it, or nothing if it can."""
     done: float | None = None
     """The part of a dump's pass."""
+    dropping: str = ""
+    """Why nothing that it has read of late reaches a table, if that is so."""
 
     @property
     def is_alive(self) -> bool:
@@ -167,6 +255,8 @@ class FanOut(msgspec.Struct, frozen=True):
     owner: bytes
     """The id of the worker that is on it. Any other may take it once that one has gone."""
     touched: float
+    roots: list[bytes] = []
+    """If given, these stand in for a link's."""
 
 
 class Alert(msgspec.Struct, frozen=True):
@@ -238,6 +328,18 @@ class RootLetter(Letter, frozen=True, tag="RootLetter"):
     key: bytes
 
 
+class GroupLetter(Letter, frozen=True, tag="GroupLetter"):
+    """A row of a total, a `newest` table or a variable that cannot be made, and so is left out."""
+
+    table: str
+    key: bytes
+    ticket: int
+
+    @property
+    def id(self) -> str:
+        return letter_id("row", self.table, self.key)
+
+
 class TraceRequest(msgspec.Struct, frozen=True):
     """Which records `tidemill trace` wants to see, and until when."""
 
@@ -271,4 +373,4 @@ class Trace(msgspec.Struct):
     error: str = ""
 
 
-LETTERS: Any = MessageLetter | RecordLetter | PatchLetter | RootLetter
+LETTERS: Any = MessageLetter | RecordLetter | PatchLetter | RootLetter | GroupLetter

@@ -36,6 +36,11 @@ class Watermarks:
     def marks(self) -> list[Watermark]:
         return list(map(WATERMARK.cell.decode, self._state.row(self._row).values()))
 
+    def slowest_live(self) -> int | None:
+        """Return the least time that a running stream has reached, if any has reached one."""
+        beating = {each.input for each in heartbeats(self._state) if each.is_alive}
+        return min((m.time for m in self.marks() if m.time and m.input in beating), default=None)
+
     def slowest(self) -> Watermark | None:
         """A stopped input holds the clock back, unless a running one now carries its sources."""
         marks, recent = self.marks(), now_ms() - GRACE_MS

@@ -57,6 +57,19 @@ class Store(ABC):
     ) -> Iterator[tuple[bytes, list[bytes]]]:
         """Yield each set's key with its first `limit` members above `after`, if it has any."""
 
+    def swap(self, table: str, key: bytes, name: bytes, old: bytes | None, new: bytes) -> bool:
+        """Write one cell if it still holds `old`, or is missing if that is None. Say if it did.
+
+        Override this with an atomic form, or two commands that race may both think that they won.
+        """
+        if is_same := self.get(table, [key]).get(key, {}).get(name) == old:
+            self.put(table, {key: {name: new}})
+        return is_same
+
+    def last_ticket(self, table: str) -> int:
+        """Return a number that no ticket so far is above, if possible without writing."""
+        return self.ticket(table)
+
     def compact(self, table: str, before: int) -> None:  # noqa: B027
         """Forget which rows `replace` removed under older tickets, unless the store does itself."""
 

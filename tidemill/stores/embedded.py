@@ -8,11 +8,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
-import lmdb
 import msgspec
 
-from tidemill.model.errors import StoreError
 from tidemill.stores.base import Cells, Store
+from tidemill.stores.database import Database
 
 T = TypeVar("T")
 COMPACTED_AT_ONCE = 10_000
@@ -23,60 +22,7 @@ _unpack = msgspec.msgpack.Decoder(tuple[int, Cells]).decode
 _head = msgspec.msgpack.Decoder(tuple[int, msgspec.Raw]).decode
 
 
-class _Database:
-    """One folder. LMDB lets a process open it only once, so stores share this."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.users = 0
-        self._env: Any = None
-        self._tables: dict[str, Any] = {}
-        # The map can grow only while this process has no transaction open.
-        self._lock = threading.Lock()
-
-    def run(self, table: str, action: Callable[[Any], T], *, write: bool, sets: bool) -> T | None:
-        """Run an action on a cursor, in one transaction. Reading a missing table gives None."""
-        with self._lock:
-            try:
-                if not (write or self._env or (self.folder / "data.mdb").exists()):
-                    return None
-                return self._transact(table, action, write, sets)
-            except lmdb.NotFoundError:
-                return None
-            except (lmdb.Error, OSError) as error:
-                raise StoreError(f"cannot use the store in {self.folder}: {error}") from error
-
-    def _transact(self, table: str, action: Callable[[Any], T], write: bool, sets: bool) -> T:
-        env = self._env or self._open()
-        while True:
-            try:
-                if table not in self._tables:
-                    self._tables[table] = env.open_db(table.encode(), dupsort=sets, create=write)
-                with env.begin(self._tables[table], write=write) as txn, txn.cursor() as cursor:
-                    return action(cursor)
-            except lmdb.MapFullError:
-                env.set_mapsize(2 * env.info()["map_size"])
-            except lmdb.MapResizedError:
-                env.set_mapsize(0)  # adopt the size that another process chose
-
-    def _open(self) -> Any:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        # Without metasync a power cut may undo the last commit, but leaves the store whole.
-        self._env = lmdb.open(
-            str(self.folder), map_size=64 << 20, max_dbs=512, max_readers=1024, metasync=False
-        )
-        self._env.reader_check()  # a killed reader would pin old pages for ever
-        return self._env
-
-    def close(self) -> None:
-        with self._lock:
-            if self._env:
-                self._env.sync(True)
-                self._env.close()
-            self._env, self._tables = None, {}
-
-
-_databases: dict[Path, _Database] = {}
+_databases: dict[Path, Database] = {}
 _databases_lock = threading.Lock()
 
 
@@ -85,7 +31,7 @@ class EmbeddedStore(Store):
         folder = Path(location).expanduser().resolve()
         self.location = str(folder)
         with _databases_lock:
-            self._database = _databases.setdefault(folder, _Database(folder))
+            self._database = _databases.setdefault(folder, Database(folder))
             self._database.users += 1
 
     def get(self, table: str, keys: Collection[bytes]) -> dict[bytes, Cells]:
@@ -151,6 +97,17 @@ class EmbeddedStore(Store):
         ticket = self._database.run(table, advance, write=True, sets=False)
         assert ticket
         return ticket
+
+    def swap(self, table: str, key: bytes, name: bytes, old: bytes | None, new: bytes) -> bool:
+        def write(cursor: Any) -> bool:
+            cells = _unpack(cursor.value())[1] if cursor.set_key(key) else {}
+            return bool(cells.get(name) == old and cursor.put(key, _pack((0, cells | {name: new}))))
+
+        return bool(self._database.run(table, write, write=True, sets=False))
+
+    def last_ticket(self, table: str) -> int:
+        found = self._read(table, lambda cursor: cursor.get(b"ticket"))
+        return _head(found)[0] if found else 0
 
     def add(self, table: str, sets: Mapping[bytes, Collection[bytes]]) -> None:
         pairs = [(key, member) for key in sorted(sets) for member in sets[key]]

@@ -70,6 +70,22 @@ class HBaseStore(Store):
         self._create(table)
         return self._gateway.call(take)
 
+    def swap(self, table: str, key: bytes, name: bytes, old: bytes | None, new: bytes) -> bool:
+        def check_and_put(connection: happybase.Connection) -> bool:
+            cell = connection.table(table).name, key, COLUMN + name
+            return bool(
+                connection.client.checkAndPut(*cell, old, Mutation(False, cell[2], new), {})
+            )
+
+        self._create(table)
+        if self._gateway.call(check_and_put):
+            return True
+        # If a reply was lost, the retry found what the first call had written.
+        return self.get(table, [key]).get(key, {}).get(name) == new
+
+    def last_ticket(self, table: str) -> int:
+        return int.from_bytes(self.get(table, [b"ticket"]).get(b"ticket", {}).get(b"n", b""))
+
     def add(self, table: str, sets: Mapping[bytes, Collection[bytes]]) -> None:
         rows = {key: dict.fromkeys(members, b"") for key, members in sets.items()}
         for cells in rows.values():

@@ -51,6 +51,23 @@ class MemoryStore(Store):
             self._last_ticket = max(self._last_ticket + 2, int(time.time() * 500) * 2)
             return self._last_ticket
 
+    def swap(self, table: str, key: bytes, name: bytes, old: bytes | None, new: bytes) -> bool:
+        with self._lock:
+            if is_same := self._tables[table].get(key, {}).get(name) == old:
+                self._tables[table].setdefault(key, {})[name] = new
+            return is_same
+
+    def last_ticket(self, table: str) -> int:
+        return self._last_ticket
+
+    def compact(self, table: str, before: int) -> None:
+        with self._lock:
+            rows = self._tables[table]
+            for key in [key for key in rows if not rows[key]]:
+                if self._tickets.get((table, key), 0) < before:
+                    del rows[key]
+                    self._tickets.pop((table, key), None)
+
     def add(self, table: str, sets: Mapping[bytes, Collection[bytes]]) -> None:
         MemoryStore.put(self, table, {key: dict.fromkeys(new, b"") for key, new in sets.items()})
 

@@ -31,4 +31,4 @@ class ReadOnly(Store):
     def replace(self, *arguments: Any, **named: Any) -> NoReturn:
         raise NotImplementedError("this store is read only")
 
-    delete = ticket = replace
+    delete = ticket = swap = replace

@@ -47,8 +47,10 @@ class Folder:
 
 
 class Snapshot:
-    def __init__(self, job: Job, location: str) -> None:
+    def __init__(self, job: Job, location: str, is_copy: bool = False) -> None:
         self._job = job
+        self.is_copy = is_copy
+        """A connector wrote it just now, so nobody has typed its position."""
         self._folder = Folder(location)
         self.files: list[tuple[Part, Entry]] = []
         problems = []

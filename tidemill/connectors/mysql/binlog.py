@@ -14,10 +14,9 @@ from pymysqlreplication import BinLogStreamReader, event, row_event
 from pymysqlreplication.constants import NONE_SOURCE
 
 from tidemill.connectors.mysql import statements
-from tidemill.connectors.mysql.server import Server, failover, log_end
+from tidemill.connectors.mysql.server import Server, failover, log_end, no_events
 from tidemill.connectors.mysql.values import as_read, json_text, spell
 from tidemill.core.feed import Batch, Feed
-from tidemill.core.restarts import snapshot_position
 from tidemill.formats.message import Op, RowChange
 from tidemill.model.errors import InputError
 from tidemill.model.records import Record
@@ -55,6 +54,8 @@ class BinlogFeed(Feed):
         input, state = self.input, self._state
         self._server = Server(input, state)
         self._sources = list(state.job.captured.values())
+        if not self._sources:
+            raise InputError(no_events(next(iter(state.job.inputs))))
         self._safe = self._start()
         """The end of the last whole transaction, as (file number, offset)."""
         self._committed = self._safe
@@ -98,7 +99,7 @@ class BinlogFeed(Feed):
         self._reader = None
 
     def _start(self) -> tuple[int, int]:
-        number, offset, _ = snapshot_position(self._state)
+        number, offset, _ = self._state.view().release.snapshot.position
         if not number:
             raise InputError(
                 "the stream goes on from a snapshot: run `tidemill full` on this input first"

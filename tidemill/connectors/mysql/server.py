@@ -38,6 +38,10 @@ class Server:
             raise InputError(f"a database is spelled {FORM}") from None
         if url.password is not None or not (url.hostname and url.path[1:]):
             raise InputError(f"a database is spelled {FORM}")
+        if url.query or url.fragment:
+            raise InputError(
+                "a mysql:// URL takes no query: put its options in the profile's `mysql` section"
+            )
         if state.job.position_kind != "binlog":
             raise InputError("a job that reads MySQL needs `versions: binlog`")
         self.name = f"MySQL at {url.hostname}:{port}"
@@ -82,7 +86,12 @@ class Server:
 
         job, log = self._state.job, os.path.basename(variables["log_bin_basename"])  # noqa: PTH119
         found = f"server {variables.get('server_uuid') or variables['server_id']} ({log})"
-        if not (known := self._state.noted(note := MYSQL_SERVER.numbered(job.epoch))):
+        known, release = (
+            self._state.noted(note := MYSQL_SERVER.numbered(job.epoch)),
+            self._state.stored(),
+        )
+        # A dump that was refused binds its epoch to no server.
+        if not (known and release and release.epoch >= job.epoch):
             self._state.note(note, found)
         elif known != found:
             raise failover(f"{self.name} is {found}, but the job followed {known}", job.epoch)
@@ -112,6 +121,13 @@ def log_end(cursor: Any) -> tuple[str, int]:
         cursor.execute("SHOW BINARY LOG STATUS")  # its name since MySQL 8.4
     file, offset, *_ = cursor.fetchone()
     return file, offset
+
+
+def no_events(source: str) -> str:
+    return (
+        f"mysql:// reads tables, and {source} is a source of events or is polled: give it a `key`, "
+        "read it with `poll`, or use files or Kafka"
+    )
 
 
 def failover(what: str, epoch: int) -> InputError:

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from tidemill.connectors.mysql.binlog import BinlogFeed
-from tidemill.connectors.mysql.server import Server, log_end, quoted
+from tidemill.connectors.mysql.server import Server, log_end, no_events, quoted
 from tidemill.connectors.mysql.values import spell
 from tidemill.core.source import Source
 from tidemill.model.errors import InputError
@@ -30,6 +30,8 @@ class MySql(Source):
     @contextmanager
     def snapshot(self) -> Iterator[str]:
         server, sources = Server(self.input, self._state), self._state.job.captured.values()
+        if events := [n for n, each in self._state.job.events.items() if not each.options.poll]:
+            raise InputError(no_events(events[0]))
         with server.connect() as cursor:
             server.check(cursor)
             for source in sources:

@@ -9,45 +9,92 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 
+from msgspec.structs import replace
+
 from tidemill.core.events.intake import keeps, step
 from tidemill.core.groups import tree_prefix
 from tidemill.core.writer import Writer
 from tidemill.model.change import TOMBSTONE, Change, split_version, ticket_version
-from tidemill.model.job import Job, Log, Rule
+from tidemill.model.job import Job, Rule
 from tidemill.model.records import pack
 from tidemill.model.schemas import SourceSchema, Table
-from tidemill.model.times import now_ms, to_ms
+from tidemill.model.times import is_future, now_ms, to_ms
+from tidemill.state import dumps
+from tidemill.state.keys import after
 from tidemill.state.layout import (
     CHILD,
     CLAIM,
+    EXPIRED,
+    JOB,
     LATEST,
     MIRROR,
     SPLIT,
     STAMP,
     TICKETED,
-    TIDIED,
     WINDOW,
 )
 from tidemill.state.rows import RowCodec
 from tidemill.state.state import State
+from tidemill.state.values import Expired, Release
 
 TOMBSTONES = TOMBSTONE, pack([])
 
 
-def advance(state: State, limit: int) -> dict[str, int]:
-    """Raise the horizons as far as the events that arrived by `limit` allow, and return them."""
-    job, horizons = state.job, state.view().horizons
+def advance(state: State, limit: int, for_run: int | None = None) -> dict[str, int]:
+    """Raise the horizons as far as the events that arrived by `limit` allow, and return them.
+
+    A dump that has built all its rows gives its run, so that it does not wait for itself.
+    """
+    job, view = state.job, state.view()
     steps = sorted(state.row(LATEST.start))
-    if not steps:
-        return horizons
-    state.delete({LATEST.start: steps[:-1]} if steps[1:] else {})
-    latest = min(int.from_bytes(steps[-1]), limit - limit % step(job))
+    newest = max((at for at in steps if not is_future(int.from_bytes(at))), default=b"")
+    if others := [at for at in steps if at != newest]:
+        state.delete({LATEST.start: others})
+    limit = min(limit, now_ms())
+    latest = min(int.from_bytes(newest), limit - limit % step(job))
     # No period of a total may straddle a horizon.
     whole = math.lcm(*(t.group.every or 1 for t in job.tables.values() if t.group))
     wanted = {name: (latest - keep) // whole * whole for name, keep in keeps(job).items()}
-    if higher := {name: at for name, at in wanted.items() if at > horizons.get(name, 0)}:
-        state.raise_horizons(higher)
-    return horizons | higher
+
+    def raised(release: Release) -> Release:
+        higher = {name: at for name, at in wanted.items() if at > release.horizons.get(name, 0)}
+        is_ours = release.turn == view.release.turn
+        if higher and is_ours and not _must_wait(state, release, for_run):
+            return replace(release, horizons=release.horizons | higher)
+        return release
+
+    return view.horizons if raised(view.release) is view.release else state.update(raised).horizons
+
+
+def _must_wait(state: State, release: Release, for_run: int | None) -> bool:
+    """A period freezes as it stands, so first a dump must have counted all of its events."""
+    staged = (note for note in dumps.notes(state) if dumps.is_staged(note, release))
+    is_building = release.unfinished and release.run != for_run
+    if is_building or release.is_replaying or release.unready:
+        return True
+    return not release.has_archive and any(not note.refusal for note in staged)
+
+
+def catch_up(writer: Writer) -> Iterator[None]:
+    """Delete what lies below the horizons, and tidy up after what was deleted a lease ago."""
+    state, cells = writer.state, writer.state.notes()
+    release, done = state.view(cells).release, EXPIRED.of(cells)
+    before = done = done if done and done.era == release.era else Expired(release.era)
+    if done.deleted != release.horizons:
+        for source in expiring(state.job):
+            start = writer.mirror.prefixes[source.name]
+            yield from delete_events(writer, source, start, after(start))
+        for table in state.job.tables.values():
+            yield from delete_rows(writer, table)
+        done = replace(done, deleted=release.horizons)
+    if done.waiting and now_ms() > done.ticket + writer.context.tuning.lease_ms:
+        yield from _tidy(writer, done.waiting, done.ticket)
+        done = replace(done, tidied=done.waiting, waiting={})
+    if not done.waiting and done.tidied != done.deleted:
+        done = replace(done, waiting=done.deleted, ticket=state.ticket())
+    if done != before:  # unless a writer has asked meanwhile for it all to be done again
+        old, new = cells.get(EXPIRED.name), EXPIRED.encode(done)
+        state.store.swap(state.table, JOB.start, EXPIRED.name, old, new)
 
 
 def expiring(job: Job) -> list[SourceSchema]:
@@ -78,7 +125,7 @@ def delete_events(
 
 
 def delete_rows(writer: Writer, table: Table) -> Iterator[None]:
-    state, codec = writer.state, RowCodec(table)
+    state, codec = writer.state, RowCodec(table, writer.state)
     horizon = state.view().horizons.get(f"table {table.name}", 0)
     for page in state.store.pages(table.name) if horizon and table.expiry else ():
         assert table.expiry
@@ -88,14 +135,13 @@ def delete_rows(writer: Writer, table: Table) -> Iterator[None]:
         yield
 
 
-def tidy(writer: Writer) -> Iterator[None]:
-    """Remove what nobody reads any more. It changes no table."""
-    state, job, before = writer.state, writer.state.job, now_ms() - writer.context.tuning.lease_ms
-    horizons = state.settled_horizons(before)
-    if not horizons or state.noted(TIDIED) == pack(horizons):
-        return
+def _tidy(writer: Writer, horizons: Mapping[str, int], before: int) -> Iterator[None]:
+    """Remove what nobody reads any more, and tombstones below a ticket. It changes no table."""
+    state, job = writer.state, writer.state.job
+    state.ticket()  # by which a writer whose clock is slow sees that its lease is over
     for start, stop in _dead_ranges(job, horizons):
         for page in state.pages(start, stop, 100):
+            state.view()  # which raises if the horizons have been taken back
             state.delete(page)
             yield
     for name, source in job.sources.items():
@@ -109,19 +155,16 @@ def tidy(writer: Writer) -> Iterator[None]:
         for start in CLAIM.join(table.name), tree_prefix(table):
             yield from _remove_tombstones(state, start, TICKETED.subject, _written_at, before)
         state.store.compact(table.name, before)
-    state.note(TIDIED, pack(horizons))
 
 
 def _dead_ranges(job: Job, horizons: Mapping[str, int]) -> Iterator[tuple[bytes, bytes]]:
     for table in job.tables.values():
         if table.group and table.group.every and table.root.origin in horizons:
             yield tree_prefix(table), tree_prefix(table, horizons[table.root.origin or ""])
-    logs = [node for node in job.nodes.values() if isinstance(node, Log)]
-    lowest = min((horizons.get(log.source.name, 0) for log in logs), default=0)
     for node in job.nodes.values():
         # A window that ends above the horizon may yet be worked out again, with all it reads.
         backs = [b for each in job.nodes.values() for name, b in each.reads if name == node.name]
-        stop = horizons.get(node.source.name, 0) if isinstance(node, Log) else lowest
+        stop = job.horizon_of(node, horizons)
         stop -= node.memory if isinstance(node, Rule) else max(backs, default=0)
         for shard in range(job.shards) if stop > 0 else ():
             yield WINDOW.join(node.name, shard, 0), WINDOW.join(node.name, shard, stop)

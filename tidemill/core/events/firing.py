@@ -10,9 +10,11 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 
 from tidemill.core.context import Context
+from tidemill.core.events.intake import expire_again
 from tidemill.core.events.results import Result, Results
 from tidemill.core.events.rules import fire_absence, rule_results
 from tidemill.core.events.windows import formula_results, window_results
+from tidemill.core.lease import Lease
 from tidemill.core.meter import micros_since
 from tidemill.core.writer import Writer
 from tidemill.model.job import Absence, Formula, Node, Rule, Window
@@ -55,6 +57,10 @@ class Firing:
                         self._timers[name].delete(timers)
                     yield
 
+    def fire_one(self, name: str, shard: int, end: int) -> None:
+        """Work one window out again now. What reads it gets a timer."""
+        self._fire(self._timed[name], [Timer(b"", end, 0, [TIMER_CELL.join(shard)])], end)
+
     def _ours(self, timers: list[Timer], shards: Collection[int]) -> list[Timer]:
         """A replay leaves a stream's timers alone: it cannot know how far that stream is."""
         timers = [
@@ -95,14 +101,31 @@ class Firing:
         """Return the ends that its readers must look at, and those that it must itself."""
         if not isinstance(node, Window | Formula):
             return quiet, []  # a log, which is written already
-        writer = self._writer
-        ticket = self._state.ticket()  # before the reads, as in any build
-        horizon = self._state.view().horizons.get(f"table {node.name}", 0)
+        writer, lease = (
+            self._writer,
+            Lease(self._writer.context),
+        )  # before the reads, as in any build
+        horizons = self._state.view().horizons
+        final = self._job.final_until(node, horizons)
+        if not (quiet := {end: quiet[end] for end in quiet if end > final}):
+            return [], []
         started = time.perf_counter_ns()
-        results, later = work_out(writer.context, node, shard, quiet)
+        # An end that is not on its grid comes of an earlier definition, and has no result now.
+        on_grid = {end: quiet[end] for end in quiet if end % node.every == 0}
+        results, later = work_out(writer.context, node, shard, on_grid) if on_grid else ({}, [])
+        results = {end: {} for end in quiet} | results
         writer.counts[f"step calls:{node.name}"] += sum(map(len, results.values()))
         writer.counts[f"step micros:{node.name}"] += micros_since(started)
-        Results(self._state, node, shard).write(writer, results, ticket, horizon)
+        stored = Results(self._state, node, shard)
+
+        def work_out_again() -> None:
+            stored.claim_again(results, lease.ticket)
+            cells = dict.fromkeys(results, (TIMER_CELL.join(shard),))
+            self._timers[node.name].set(cells, min(quiet.values()))
+            expire_again(self._state)
+
+        with lease.or_else(work_out_again):
+            stored.write(writer, results, lease.ticket, horizons.get(f"table {node.name}", 0))
         return sorted(quiet), later
 
 

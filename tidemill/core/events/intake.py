@@ -19,12 +19,12 @@ from tidemill.model.errors import InputError, TidemillError
 from tidemill.model.job import Job, Log, Window
 from tidemill.model.records import Record, pack
 from tidemill.model.schemas import SourceSchema
-from tidemill.model.times import END_OF_TIME
-from tidemill.state.layout import LATEST, TIMER_CELL, WINDOW
+from tidemill.model.times import END_OF_TIME, is_future
+from tidemill.state.layout import EXPIRED, LATEST, TIMER_CELL, WINDOW
 from tidemill.state.rows import RowCodec
-from tidemill.state.state import View
+from tidemill.state.state import State, View
 from tidemill.state.timers import Timers
-from tidemill.state.values import RecordLetter, StepTrace, Trace
+from tidemill.state.values import Expired, RecordLetter, StepTrace, Trace
 
 CHUNK_BYTES = 512 << 10
 STEPS_PER_KEEP = 10
@@ -42,6 +42,11 @@ def step(job: Job) -> int:
     return max(1, min(keeps(job).values()) // STEPS_PER_KEEP)
 
 
+def expire_again(state: State) -> None:
+    """Have expiry go over everything once more, since something old may have been written since."""
+    state.note(EXPIRED, Expired(era=-1, ticket=state.ticket()))
+
+
 def _is_expired(source: SourceSchema, time: int, arrived: int, horizon: int) -> bool:
     return time < horizon or arrived - time > (source.options.keep or END_OF_TIME)
 
@@ -52,7 +57,7 @@ class Intake:
     def __init__(self, context: Context) -> None:
         self._context, self._job = context, context.job
         self._logs = [node for node in self._job.nodes.values() if isinstance(node, Log)]
-        self._latest = 0
+        self._latest, self._expires = 0, bool(keeps(self._job))
 
     def take(self, changes: list[Change]) -> list[Change]:
         """Return the changes that the mirrors should get."""
@@ -65,6 +70,8 @@ class Intake:
                 self._trace(source, each, view)
                 each = self._events(source, each, view.horizons.get(name, 0))
             kept += each if name in self._job.mirrored else ()
+        if self._expires and self._context.state.view().horizons != view.horizons:
+            expire_again(self._context.state)
         return kept
 
     def _trace(self, source: SourceSchema, changes: list[Change], view: View) -> None:
@@ -112,7 +119,8 @@ class Intake:
                     for shard in {zlib.crc32(key) % shards for key in each}:
                         periods[shard, end].append(change.value)
             kept.append(change)
-            latest = max(latest, arrived)
+            if arrived > latest and not is_future(arrived):
+                latest = arrived
         for log, periods in logs.items():
             self._log(log, periods)
         self._set_aside(source, late)
@@ -154,7 +162,7 @@ class Intake:
             context.counts["written"] += len(rows)
 
     def _note(self, arrived: int) -> None:
-        if keeps(self._job) and (at := arrived - arrived % step(self._job)) > self._latest:
+        if self._expires and (at := arrived - arrived % step(self._job)) > self._latest:
             state = self._context.state
             state.put({LATEST.start: {at.to_bytes(8): b""}})
             self._latest = at

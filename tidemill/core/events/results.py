@@ -14,7 +14,7 @@ from tidemill.model.job import Node, Rule
 from tidemill.model.limits import MAX_RECORD_BYTES
 from tidemill.model.records import Record, pack
 from tidemill.state import recent
-from tidemill.state.claims import claim
+from tidemill.state.claims import claim, claim_late
 from tidemill.state.layout import WINDOW
 from tidemill.state.rows import RowCodec
 from tidemill.state.state import State
@@ -47,20 +47,24 @@ class Results:
         packed = {self._row(end): pack(result) for end, result in results.items()}
         if any(len(value) > MAX_RECORD_BYTES for value in packed.values()):
             raise TidemillError(f"{self._node.name} has too many keys in a window: raise `shards`")
-        given_up, outdated = claim(self._state, packed, ticket, lambda v: self._shown(_unpack(v)))
+        given_up, outdated = claim(self._state, packed, ticket, lambda v: self.shown(_unpack(v)))
         rows, ends = dict[bytes, Cells](), dict[bytes, int]()
         for end, result in results.items():
             if end >= horizon:
                 gone = dict.fromkeys(given_up.get(self._row(end), ()))
-                rows |= (
-                    made := self._rows(end, {k: result[k] for k in self._shown(result)} | gone)
-                )
+                rows |= (made := self._rows(end, {k: result[k] for k in self.shown(result)} | gone))
                 ends |= dict.fromkeys(filter(made.get, made), end)
         writer.propagate(writer.write(self._table, rows, ticket))
+        made_keys = (pack((*self._node.key.decode(k), e)) for e in results for k in results[e])
+        writer.context.letters.clear_rows(self._table.name, made_keys, ticket)
         recent.note(self._state, self._table.name, ends)
         self._state.delete(outdated)
 
-    def _shown(self, result: Result) -> Collection[bytes]:
+    def claim_again(self, results: Mapping[int, Result], ticket: int) -> None:
+        claim_late(self._state, {self._row(end): pack(results[end]) for end in results}, ticket)
+
+    def shown(self, result: Result) -> Collection[bytes]:
+        """Return the keys that have a row in the table."""
         if isinstance(self._node, Rule):
             return [key for key, values in result.items() if ALERT_ID in values]
         return result.keys()

@@ -7,13 +7,15 @@ import hashlib
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Collection, Mapping
+from functools import partial
 from typing import Any
 
 from tidemill.core.context import Context
 from tidemill.core.events.absence import AbsenceOutput, due
 from tidemill.core.events.results import Result, Results
-from tidemill.core.events.windows import blaming, operands
-from tidemill.core.lookups import Lookups
+from tidemill.core.events.windows import each_key, operands
+from tidemill.core.lease import Lease
+from tidemill.core.lookups import Lookups, Overfull
 from tidemill.core.runner import Runner
 from tidemill.core.writer import Writer
 from tidemill.jobfile.variables import ALERT_ID, END
@@ -48,7 +50,8 @@ def rule_results(
             if end >= first and recent >= options.hits and is_cool:
                 record[ALERT_ID] = alert_id(context, rule, key, end)
                 earlier = stored.get(end, {}).get(key, {})
-                if ALERT_ID not in earlier and end > quiet.get(end, min(quiet.values())):
+                is_loud = end + rule.lateness > quiet.get(end, min(quiet.values()))
+                if ALERT_ID not in earlier and is_loud:
                     named = dict(zip(rule.key.fields, rule.key.decode(key), strict=True))
                     news.append(Alert(record[ALERT_ID], rule.name, named, end, record["values"]))
             if ALERT_ID in record:
@@ -61,16 +64,18 @@ def rule_results(
 def fire_absence(writer: Writer, rule: Absence, quiet: Mapping[bytes, int], until: int) -> None:
     """Look at these roots again, each with its `quiet_until`, and alert if their time is up."""
     context, state, root = writer.context, writer.state, rule.chain.root
-    ticket, start, table = (
-        state.ticket(),
-        writer.mirror.prefixes[root.name],
-        state.job.tables[rule.name],
-    )
+    lease, table = Lease(context), state.job.tables[rule.name]
+    start = writer.mirror.prefixes[root.name]
     rows, floors = state.get([start + key for key in quiet]), state.view().floors
     values = {row[MIRROR.key]: newest(cells, floors[root.name]) for row, cells in rows.items()}
     waits, lookups = AbsenceOutput(table, values), Lookups(context, rule.chain, floors)
     live = {key: root.unpack(value) for key, value in values.items() if value}
-    Runner(rule.chain, writer.counts).run(live, lookups, {rule.name: waits.add})
+    try:
+        Runner(rule.chain, context).run(live, lookups, {rule.name: waits.add})
+    except Overfull:
+        for half in list(quiet)[::2], list(quiet)[1::2]:
+            fire_absence(writer, rule, {key: quiet[key] for key in half}, until)
+        return
     found = {
         row: (key, record | {ALERT_ID: alert_id(context, rule, key, record[END])})
         for key, owned in waits.owned.items()
@@ -84,23 +89,22 @@ def fire_absence(writer: Writer, rule: Absence, quiet: Mapping[bytes, int], unti
     news = [
         Alert(record[ALERT_ID], rule.name, _without(record, (ALERT_ID, END)), record[END], {})
         for row, (key, record) in found.items()
-        if row not in known and record[END] > quiet[key]
+        if row not in known and due(record[END]) + rule.lateness > quiet[key]
     ]
     writer.counts["alerts"] += len(alerts)
     outbox.post(state, rule.options.send, news)
-    writer.propagate(writer.write(table, alerts, ticket))
+    with lease.or_else(partial(writer.fanouts.add_roots, root.name, quiet)):
+        writer.propagate(writer.write(table, alerts, lease.ticket))
     recent.note(state, table.name, {row: record[END] for row, (_, record) in found.items()})
 
 
 def _hits(context: Context, rule: Rule, shard: int, ends: list[int]) -> dict[int, Result]:
     found, when = with_thresholds(context, rule, shard, ends), rule.values["when"]
-    with blaming(rule):
-        return {
-            end: {
-                key: {"values": spelled(rule, each)} for key, each in keys.items() if when.of(each)
-            }
-            for end, keys in found.items()
-        }
+    hits = {end: each_key(context, rule, end, keys, when.of) for end, keys in found.items()}
+    return {
+        end: {key: {"values": spelled(rule, found[end][key])} for key in keys if keys[key]}
+        for end, keys in hits.items()
+    }
 
 
 def with_thresholds(

@@ -2,23 +2,26 @@
 
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from decimal import Decimal
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
 from tidemill.core.context import Context
 from tidemill.core.events.results import Result, Results
-from tidemill.model.errors import TidemillError
+from tidemill.core.groups import reject_row
+from tidemill.model.errors import TidemillError, described
 from tidemill.model.job import Formula, Node, Window
-from tidemill.model.records import Record, convert
+from tidemill.model.records import Record, convert, pack
 from tidemill.state.layout import WINDOW
 from tidemill.state.state import State
 from tidemill.state.values import RecordLetter
 
+T = TypeVar("T")
+R = TypeVar("R")
 CHUNKS_AT_ONCE = 100
 _pieces = msgspec.msgpack.Decoder(list[msgspec.Raw]).decode
 
@@ -46,8 +49,7 @@ def window_results(
         for _, back in node.reads:
             for key, summary in periods.get(end - back, {}).items():
                 parts[key].append(summary)
-        with blaming(node):
-            results[end] = {key: values.finish(values.merge(each)) for key, each in parts.items()}
+        results[end] = each_key(context, node, end, parts, lambda p: values.finish(values.merge(p)))
     return results
 
 
@@ -86,8 +88,24 @@ def formula_results(
     def values(record: Record) -> Record:
         return {name: convert(name, types[name], e.of(record)) for name, e in node.values.items()}
 
-    with blaming(node):
-        return {end: {key: values(keys[key]) for key in keys} for end, keys in found.items()}
+    return {end: each_key(context, node, end, keys, values) for end, keys in found.items()}
+
+
+def each_key(
+    context: Context, node: Node, end: int, given: Mapping[bytes, T], work_out: Callable[[T], R]
+) -> dict[bytes, R]:
+    """A key that fails is left out, and becomes a dead letter if there is a budget."""
+    with suppress(Exception):
+        return {key: work_out(each) for key, each in given.items()}
+    results, table = {}, context.job.tables[node.name]
+    for key, each in given.items():
+        try:
+            with blaming(node):
+                results[key] = work_out(each)
+        except TidemillError as error:
+            ticket = context.state.ticket() if context.letters.budget else 0
+            reject_row(context, table, pack((*node.key.decode(key), end)), ticket, error)
+    return results
 
 
 @contextmanager
@@ -95,8 +113,7 @@ def blaming(node: Node) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        problem = error if isinstance(error, TidemillError) else f"{type(error).__name__}: {error}"
-        remedy = "correct it, and run `tidemill rebuild`"
+        problem, remedy = described(error), "correct it, and run `tidemill rebuild`"
         raise TidemillError(f"an expression of {node.name} failed: {problem}; {remedy}") from error
 
 

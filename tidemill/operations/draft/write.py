@@ -99,6 +99,7 @@ def _job(name: str, plan: Plan) -> dict[str, Any]:
     tables = plan.root, *(join.table for join in plan.joins)
     return {
         "name": name,
+        "expressions": "sql",
         "sources": {table.name: _source(table) for table in tables},
         "tables": {name: {"row_per": root, "fields": {n: kind for n, kind, _ in plan.columns()}}},
         "chains": {root: steps},

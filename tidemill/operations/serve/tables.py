@@ -24,7 +24,8 @@ class TableReader:
     """It asks the table's replica first, if it has one. The store answers what that cannot."""
 
     def __init__(self, service: Service, table: Table) -> None:
-        self._service, self._table, self._rows = service, table, RowCodec(table)
+        self._service, self._table = service, table
+        self._rows = RowCodec(table, service.state)
         self._replica = replicas(service.state, service.tuning, [table]).get(table.name)
 
     def get(self, texts: Sequence[str]) -> list[Record | None]:

@@ -14,11 +14,12 @@ import msgspec
 
 from tidemill.core.feed import Feed, Input
 from tidemill.core.source import feed_class
-from tidemill.model.errors import TakenOver, TidemillError
+from tidemill.model.errors import NeedsDump, TakenOver, TidemillError
 from tidemill.model.settings import Tuning
 from tidemill.model.times import now_ms
 from tidemill.runtime import revisions
 from tidemill.runtime.stream.worker import Worker
+from tidemill.state import releases
 from tidemill.state.heartbeat import ending
 from tidemill.state.layout import PROPOSED
 from tidemill.state.state import State
@@ -42,7 +43,7 @@ class Reader:
         self._revision = revisions.id_of(state.job) if tuning.live else ""
         self._earlier: Counter[str] = Counter()
         self._worker: Worker | None = None
-        self._asked = ""
+        self._asked, self._era = "", 0
 
     def counts(self) -> Counter[str]:
         return self._earlier + (self._worker.counts if self._worker else Counter())
@@ -56,7 +57,7 @@ class Reader:
             try:
                 if (yield from self._run_revision()):
                     return
-            except TakenOver:
+            except (TakenOver, NeedsDump):
                 if not self._is_outdated():
                     raise
 
@@ -64,10 +65,12 @@ class Reader:
         """The store's revision may have to wait for a dump to load what it reads."""
         is_waiting = False
         while self._revision:
-            if self._is_outdated():
+            if self._has_new_revision():
                 self._state, self._revision = revisions.running(self._state, self._revision)
                 log.warning("now running version %s of the job", self._revision)
-            if not ((stored := self._state.stored()) and self._state.lacking(stored)):
+            if not (
+                (stored := self._state.stored()) and releases.lacking(stored, self._state.ours)
+            ):
                 return
             if not is_waiting:
                 log.warning("waiting for `tidemill full` to load what this version reads")
@@ -76,18 +79,26 @@ class Reader:
             yield 0
 
     def _is_outdated(self) -> bool:
+        """A new era of the same logic counts too, since the input may have to be read again."""
+        release = self._state.stored() or self._state.ours
+        is_renewed = release.era != self._era and release.logic == self._state.job.logic
+        return is_renewed or self._has_new_revision()
+
+    def _has_new_revision(self) -> bool:
         known = revisions.history(self._state) if self._revision else []
         return bool(known) and known[0].id != self._revision
 
     def _run_revision(self) -> Generator[int, None, bool]:
         """Read and apply until the input ends (True) or another revision is published (False)."""
         state, is_at_end = self._state, False
+        self._era = (state.stored() or state.ours).era  # before the feed reads its position
         heartbeat = Heartbeat(input=self._input.name, version=self._revision)
         input = msgspec.structs.replace(self._input, worker=heartbeat.id)
         with closing(feed_class(input)(input, state)) as feed:
             self._earlier, tuning = self.counts(), dict(self._tuning)
             self._worker = worker = Worker(state.job, state.store, _heartbeat=heartbeat, **tuning)
             worker.all_counts.append(feed.counts)
+            worker.input_counts.append(feed.counts)
             try:
                 is_at_end = yield from self._pump(feed, worker)
             except Exception as error:
@@ -109,7 +120,7 @@ class Reader:
             worker.heartbeat.places |= {n: Place(positions[n], times[n], now_ms()) for n in times}
 
         def mark() -> None:
-            times = feed.progress()
+            times = {name: min(at, now_ms()) for name, at in feed.progress().items()}
             positions = {name: feed.position(name) for name in times}
             worker.submit([], partial(written, times, positions, set(feed.carried)))
 
@@ -130,7 +141,7 @@ class Reader:
             yield size
         mark()
         worker.end(input, started)
-        return True
+        return (self._state.stored() or self._state.ours).era == self._era
 
     def _answer_proposal(self, heartbeat: Heartbeat) -> None:
         """Tell `publish` if its revision loads on this machine. A subprocess tries to load it."""

@@ -6,9 +6,6 @@ from tidemill.core.events import expiry
 from tidemill.core.events.firing import Firing
 from tidemill.core.events.intake import keeps
 from tidemill.core.writer import Writer
-from tidemill.model.records import pack
-from tidemill.state.keys import after
-from tidemill.state.layout import EXPIRED
 from tidemill.state.timers import oldest_timer
 from tidemill.state.watermarks import Watermarks
 
@@ -23,18 +20,10 @@ class Timekeeper:
             yield from (self._firing.fire if end else self._firing.tick)(progress, shards)
 
     def expire(self, shards: Collection[int], end: int | None) -> Iterator[None]:
-        writer, state, job = self._writer, self._state, self._state.job
-        if 0 not in shards or not keeps(job) or (progress := self._reached(end)) is None:
-            return
-        horizons = pack(expiry.advance(state, min(progress, oldest_timer(state) or progress)))
-        if horizons != (state.noted(EXPIRED) or pack({})):
-            for source in expiry.expiring(job):
-                start = writer.mirror.prefixes[source.name]
-                yield from expiry.delete_events(writer, source, start, after(start))
-            for table in job.tables.values():
-                yield from expiry.delete_rows(writer, table)
-            state.note(EXPIRED, horizons)
-        yield from expiry.tidy(writer)
+        state = self._state
+        if 0 in shards and keeps(state.job) and (progress := self._reached(end)) is not None:
+            expiry.advance(state, min(progress, oldest_timer(state) or progress))
+            yield from expiry.catch_up(self._writer)
 
     def _reached(self, end: int | None) -> int | None:
         slowest = self._watermarks.slowest()

@@ -6,10 +6,13 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from functools import partial
 from typing import Any, Self
 
+from pydantic import ValidationError
+
 from tidemill.core.context import Context
 from tidemill.core.writer import Writer
 from tidemill.model import change
 from tidemill.model.change import Change
+from tidemill.model.errors import WrongArgument, unknown
 from tidemill.model.job import Job
 from tidemill.model.settings import Tuning
 from tidemill.model.times import now_ms
@@ -17,12 +20,14 @@ from tidemill.runtime.pool import ProcessPool
 from tidemill.runtime.stream.background import BackgroundJob
 from tidemill.runtime.stream.buffer import Buffer
 from tidemill.runtime.stream.dispatch import HOT, Dispatcher
+from tidemill.runtime.stream.drops import Drops
 from tidemill.runtime.stream.polls import Poller
 from tidemill.runtime.stream.sender import Sender
 from tidemill.runtime.stream.timekeeper import Timekeeper
 from tidemill.runtime.threads import start_thread
+from tidemill.runtime.watchdog import Watchdog
 from tidemill.state.cache import Cache
-from tidemill.state.heartbeat import Reporter, ending, share
+from tidemill.state.heartbeat import OWN_INPUT, Reporter, ending, share
 from tidemill.state.state import State
 from tidemill.state.values import Heartbeat
 from tidemill.state.watermarks import Watermarks
@@ -31,7 +36,6 @@ from tidemill.stores import Store
 HOT_PAUSE_S = 0.1
 """Between a hot key's batches, so that its repeats gather and collapse."""
 FANOUT_REST_S = 1
-OWN_INPUT = "a Worker"
 
 
 class Worker:
@@ -45,11 +49,17 @@ class Worker:
     def __init__(
         self, job: Job, store: Store, *, _heartbeat: Heartbeat | None = None, **tuning: Any
     ) -> None:
-        self._job, self._state, self._tuning = job, State(job, store), Tuning(**tuning)
+        self._job, self._state, self._tuning = job, State(job, store), _tuning(tuning)
         self._dispatcher = Dispatcher(job, self._tuning)
-        self._state.join()
+        self._era = self._state.join().release.era
         self.heartbeat = _heartbeat or Heartbeat(input=OWN_INPUT)
         self.all_counts: list[Counter[str]] = []
+        self.input_counts: list[Counter[str]] = []
+        """Those of the feed, and of the threads that apply its changes."""
+        self._drops, self._watchdog = (
+            Drops(self._state),
+            Watchdog(self._state, self._tuning.stall_s),
+        )
         self._buffer, self._watermarks = Buffer(self._tuning), Watermarks(self._state)
         self._pool, self._cache = (
             ProcessPool.of(job, store, self._tuning),
@@ -64,6 +74,7 @@ class Worker:
         self._threads = []
         for lane in *(n % self._dispatcher.lanes for n in range(self._tuning.threads)), HOT:
             apply = partial(self._apply, lane, writer := self._writer())
+            self.input_counts.append(writer.counts)
             self._threads.append(start_thread(apply, writer.close, self._buffer.fail))
         self._reporter = Reporter(self._state, self.heartbeat)
         self._reporter.start(self._fill_heartbeat)
@@ -104,7 +115,7 @@ class Worker:
 
     @property
     def counts(self) -> Counter[str]:
-        return sum((Counter(dict(counts)) for counts in self.all_counts), Counter())
+        return _total(self.all_counts)
 
     def close(self, *, finish: bool = True) -> None:
         """Write what is buffered, and clean up. Without `finish`, fan-outs wait in the store."""
@@ -119,6 +130,7 @@ class Worker:
             job.stop()
         if self._pool:
             self._pool.close()
+        self._watchdog.close()
         failure = self._buffer.error
         self._reporter.end(ending(failure) if failure else self.heartbeat.ended or "finished")
         if failure:
@@ -142,6 +154,10 @@ class Worker:
         self.heartbeat.hot_keys = [
             f"{name} {sources[name].key.describe(key)}" for name, key in hot if key
         ]
+        times = (place.time for place in list(self.heartbeat.places.values()))
+        self.heartbeat.dropping = self._drops.update(
+            min(times, default=now_ms()), _total(self.input_counts)
+        )
         return self.counts
 
     def _version(self, position: str | int) -> bytes:
@@ -152,7 +168,9 @@ class Worker:
     def _writer(self) -> Writer:
         job, store, id = self._job, self._state.store, self.heartbeat.id
         writer = Writer(job, store, self._tuning, self._cache, helpers=self._pool, worker=id)
+        writer.state.pin(self._era)
         self.all_counts.append(writer.counts)
+        self._watchdog.watched.append(writer.context.activity)
         return writer
 
     def _start_background(self) -> Iterator[BackgroundJob]:
@@ -210,3 +228,18 @@ class Worker:
                 job.finish(end)
         if self._buffer.error:
             raise self._buffer.error
+
+
+def _tuning(arguments: Mapping[str, Any]) -> Tuning:
+    try:
+        return Tuning(**arguments)
+    except ValidationError as error:
+        [name, *_], problem = error.errors()[0]["loc"], error.errors()[0]["msg"]
+        known = Tuning.model_fields
+        what = f"{name}: {problem}" if name in known else unknown("argument", name, known)
+        raise WrongArgument(f"Worker: {what}") from None
+
+
+def _total(counts: Iterable[Counter[str]]) -> Counter[str]:
+    """Other threads may be adding to them."""
+    return sum((Counter(dict(each)) for each in counts), Counter())

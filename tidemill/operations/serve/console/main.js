@@ -42,7 +42,7 @@ async function refresh() {
     document.title = `${status.job} · Tidemill`;
     document.querySelector("#job").textContent = status.job;
     const problems = status.problems.map((problem) => [problem, "bad"]);
-    if (status.needs_rebuild && !status.dump) problems.push(["Earlier logic wrote some rows: run `tidemill rebuild`.", "warn"]);
+    if (status.needs_rebuild && !status.dump?.is_running) problems.push(["Earlier logic wrote some rows: run `tidemill rebuild`.", "warn"]);
     showHealth(...(status.problems.length ? ["not healthy", "bad"] : ["healthy", "good"]), problems);
     if (content) put(main, content);
     main.classList.remove("frozen");

@@ -27,7 +27,8 @@ function tiles(status) {
   );
 }
 
-function dump({ command, stage, is_running, done, read, written }) {
+function dump({ command, stage, is_running, done, read, written, refusal }) {
+  if (refusal) return card(`${command}: refused`, html("p", {}, `It has changed nothing: ${refusal}`));
   return card(`${command}: ${stage} pass`,
     html("progress", { value: done ?? 0, max: 1 }),
     html("p", {}, pill(is_running ? "running" : "stopped", is_running ? "good" : "bad"),

@@ -1,0 +1,92 @@
+"""The passes that every dump ends with: layer by layer, and then those that go by time.
+
+Building every root brings all rows up to date, as long as the state was kept by this logic. Where
+it may not have been, a dump also mends: it removes whatever no root accounts for.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterable
+
+from msgspec.structs import replace
+
+from tidemill.core.events import expiry
+from tidemill.core.events.intake import keeps
+from tidemill.model.job import Chain
+from tidemill.model.schemas import Table
+from tidemill.runtime.dump import Dump
+from tidemill.runtime.tasks import mend
+from tidemill.runtime.tasks.events import Expire, Fire, Redo
+from tidemill.runtime.tasks.ranges import Build, row_ranges
+from tidemill.runtime.tasks.task import Task
+from tidemill.state.layout import DOUBT, JOB
+from tidemill.state.timers import oldest_timer
+from tidemill.state.values import Release
+from tidemill.state.watermarks import Watermarks
+
+
+def build(dump: Dump, release: Release, mends: bool, loaded: Collection[str] = ()) -> Counter[str]:
+    """`loaded` names the sources whose indexes this dump has just written."""
+    job, counts, mended = dump.state.job, Counter[str](), set(loaded)
+    for roots in job.levels:
+        chains = [job.chains[root] for root in roots]
+        if mends:
+            read = {read.source for chain in chains for read in chain.reads}
+            _mend_sources(dump, sorted({*roots, *read} - mended), release.since)
+            mended |= {*roots, *read}
+        counts += dump.do("build", [Build(root, *e) for root in roots for e in dump.ranges(root)])
+        if mends:
+            _mend_tables(dump, chains, release)
+    shards = range(job.shards if job.nodes or job.absences else 0)
+    counts += dump.do("windows", [Redo(shard, mends) for shard in shards if job.nodes])
+    counts += dump.do("windows", [Fire(shard) for shard in shards])
+    if mends:
+        windowed = [name for name in job.nodes if name in job.tables]
+        dump.do("mend", [mend.SweepWindows(name, release.since) for name in windowed])
+        _end_doubt(dump, release.since)
+    return counts + _expire(dump) if keeps(job) else counts
+
+
+def _mend_sources(dump: Dump, names: list[str], since: int) -> None:
+    job = dump.state.job
+    dump.do("mend", [mend.CopyLayer(name, since) for name in names if job.sources[name].is_table])
+    tasks: list[Task] = []
+    for name in (name for name in names if any(name == source for source, _ in job.indexes)):
+        tasks += (mend.FillIndex(name, *edges) for edges in dump.ranges(name))
+        tasks += (mend.SweepIndex(name, *edges) for edges in dump.index_ranges(name))
+    dump.do("mend", tasks)
+
+
+def _mend_tables(dump: Dump, chains: Iterable[Chain], release: Release) -> None:
+    written = {step.table for chain in chains for step in chain.steps}
+    tables = [table for name, table in dump.state.job.tables.items() if name in written]
+    groups, since = [table.name for table in tables if table.group], release.since
+    dump.do("mend", [mend.ClearMembers(name, since) for name in groups])
+    dump.update(lambda r: replace(r, unready=[name for name in r.unready if name not in groups]))
+    dump.do("mend", [task for table in tables for task in _sweeps(dump, table, release)])
+
+
+def _sweeps(dump: Dump, table: Table, release: Release) -> Iterable[Task]:
+    ranges = dump.ranges(table.root.name)
+    if not table.group:
+        return [mend.SweepRows(table.name, release.since, *e) for e in row_ranges(table, ranges)]
+    # Only a table that was unready can lack rows.
+    missing = [mend.FillGroups(table.name, *edges) for edges in ranges if release.is_stale]
+    return [mend.SweepGroups(table.name, release.since), *missing]
+
+
+def _end_doubt(dump: Dump, since: int) -> None:
+    state = dump.state
+    if (doubt := state.noted(DOUBT)) and doubt < since:
+        state.store.swap(state.table, JOB.start, DOUBT.name, DOUBT.encode(doubt), b"")
+
+
+def _expire(dump: Dump) -> Counter[str]:
+    state, job, counts = dump.state, dump.state.job, Counter[str]()
+    # A stream beside this dump may be behind it.
+    slowest, now = Watermarks(state).slowest(), dump.quiet_until
+    limit = min(now, slowest.time if slowest else now, oldest_timer(state) or now)
+    horizons = expiry.advance(state, limit, for_run=dump.run)
+    for name in (each.name for each in expiry.expiring(job) if each.name in horizons):
+        counts += dump.do("expire", [Expire(name, *edges) for edges in dump.ranges(name)])
+    tables = [name for name in job.tables if f"table {name}" in horizons]
+    return counts + dump.do("expire", list(map(Expire, tables)))

@@ -1,0 +1,82 @@
+"""The reasons for which a snapshot is refused. docs/input.md lists them."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from tidemill.core.restarts import log_mark
+from tidemill.model.change import Position, describe_position, split_version
+from tidemill.model.errors import InputError, TidemillError
+from tidemill.model.times import is_future
+from tidemill.state.heartbeat import DUMP, OWN_INPUT, heartbeats
+from tidemill.state.layout import STAMP
+from tidemill.state.state import State
+
+MAX_SWEPT_SHARE = 0.1
+MAX_FILES_AHEAD = 2
+MAX_BYTES_AHEAD = 8 << 30
+
+
+def check_floor(state: State, position: Position) -> None:
+    floors = state.floors()
+    for floor in filter(None, (floors[name] for name in state.job.captured)):
+        epoch, reached, _ = split_version(floor[STAMP.version])
+        if (state.job.epoch, position) < (epoch, reached):
+            ours, theirs = (
+                describe_position(p, state.job.position_kind) for p in (position, reached)
+            )
+            raise TidemillError(
+                f"this snapshot ({ours}) is older than the last one, or the last truncate "
+                f"({theirs}): take a newer one, raise `epoch` if the log has started again, or add "
+                "--rewind if that position was wrong"
+            )
+
+
+def check_gap(state: State, position: Position) -> None:
+    """A stream drops every change before the snapshot, so a position too far on would lose them."""
+    kind, release = state.job.position_kind, state.stored()
+    if kind == "time":
+        ahead_of = "the clock" if is_future(position[0]) else ""
+    elif release and release.epoch == state.job.epoch and _is_followed(state):
+        reached = max(log_mark(state).position, release.snapshot.position)
+        files, offset = position[0] - reached[0], position[1] - reached[1]
+        is_far = (reached[0] and files > MAX_FILES_AHEAD) or (
+            not files and offset > MAX_BYTES_AHEAD
+        )
+        where = f"the live stream ({describe_position(reached, kind)})"
+        ahead_of = where if any(reached) and is_far else ""
+    else:
+        return
+    if ahead_of:
+        raise TidemillError(
+            f"this snapshot ({describe_position(position, kind)}) is far ahead of {ahead_of}, and "
+            "every change before it would be dropped: check its position. If it is right, add "
+            "--allow-gap"
+        )
+
+
+def check_counts(
+    sources: Iterable[str], counts: Counter[str], manifest: Mapping[str, int], allow_deletes: bool
+) -> None:
+    problems = []
+    for name in sources:
+        read, kept, swept = (counts[f"{what}:{name}"] for what in ("read", "kept", "swept"))
+        read += counts[f"unread:{name}"] + counts[f"surveyed:{name}"]
+        if manifest.get(name, read) != read:
+            problems.append(f"{name} has {read:,} rows, but _counts.json says {manifest[name]:,}")
+        elif allow_deletes:
+            continue
+        elif swept > MAX_SWEPT_SHARE * (kept + swept):
+            problem = f"the snapshot would delete {swept:,} of the {kept + swept:,} rows of {name}"
+            problems.append(f"{problem}; if it is not cut short, add --allow-deletes")
+        elif swept and counts[f"keyless:{name}"]:
+            problem = f"the snapshot would delete {swept:,} rows of {name}, but has bad records"
+            problems.append(f"{problem} that may be those rows; if not, add --allow-deletes")
+        elif not read and name not in manifest:
+            problems.append(f"the snapshot has no rows of {name}; if so, add --allow-deletes")
+    if problems:
+        raise InputError("\n".join(problems))
+
+
+def _is_followed(state: State) -> bool:
+    """A program's own Worker does not say how far it has got."""
+    return any(e.is_alive and e.id != DUMP and e.input != OWN_INPUT for e in heartbeats(state))

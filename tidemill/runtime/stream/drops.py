@@ -1,0 +1,64 @@
+"""Notices a stream that keeps up with its input, and yet drops all that it reads."""
+
+from collections import Counter
+
+from tidemill.core.meter import labelled
+from tidemill.core.restarts import log_mark
+from tidemill.model.change import describe_position
+from tidemill.model.times import now_ms
+from tidemill.state.state import State
+from tidemill.state.values import LogMark
+
+REMEMBERED_MS = 600_000
+"""On a quiet input nothing may come to clear an alarm."""
+CURRENT_MS = 10_000
+LEAST_LOST = 10
+"""A few expired or bad records in a row are no cause for alarm."""
+
+
+class Drops:
+    """One worker's, updated with each heartbeat.
+
+    A stream that is catching up rightly drops much, so only what it reads while current counts.
+    """
+
+    def __init__(self, state: State) -> None:
+        self._state, self._counts, self._is_current = state, Counter[str](), False
+        self._snapshot = (state.stored() or state.ours).snapshot
+        self._passed: LogMark | None = None
+        """The last snapshot that a change is known to lie beyond."""
+        self._lost = 0
+        self._alarms: dict[str, tuple[str, int]] = {}
+
+    def update(self, reached: int, counts: Counter[str]) -> str:
+        """Take the time up to which the input is written, and the counts. Return any alarm."""
+        new, self._counts = counts - self._counts, counts
+        if sum(new[f"from:{name}"] for name in self._state.job.captured) > new["stale"]:
+            self._passed = self._snapshot  # as it was read before these changes were
+            self._alarms.pop("stale", None)
+        self._snapshot = (self._state.stored() or self._state.ours).snapshot
+        if self._is_current and new["stale"] and self._passed != self._snapshot:
+            at = describe_position(self._snapshot.position, self._state.job.position_kind)
+            remedy = "If that position is wrong, run `tidemill full --rewind` with the right one"
+            self._alarms["stale"] = (
+                f"its changes are older than the snapshot ({at}). {remedy}",
+                now_ms(),
+            )
+        if new["changes"] > new["expired"]:
+            self._lost = 0
+            self._alarms.pop("lost", None)
+        elif reason := self._why_lost(new):
+            self._alarms["lost"] = reason, now_ms()
+        self._is_current = reached > now_ms() - CURRENT_MS
+        return next((why for why, at in self._alarms.values() if now_ms() < at + REMEMBERED_MS), "")
+
+    def _why_lost(self, new: Counter[str]) -> str:
+        if self._is_current and (lost := new["expired"] + new["rejected"]):
+            self._lost += lost
+            why = "its events are older than `keep`" if new["expired"] else "all are dead letters"
+            return why if self._lost >= LEAST_LOST else ""
+        others = sorted(labelled(self._counts, "other"))
+        if new["skipped"] and others and not self._counts["changes"]:
+            is_known = any(log_mark(self._state).position)  # the job's own tables may just be quiet
+            return "" if is_known else f"it has only tables that the job lacks, such as {others[0]}"
+        return ""

@@ -1,0 +1,231 @@
+"""The tasks by which a rebuild removes whatever no root accounts for.
+
+`since` is a ticket from before the build pass. So what still has an older one is left over, and a
+removal under it loses to anything that a live stream has written meanwhile.
+"""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, suppress
+
+from tidemill.core.events.results import Results
+from tidemill.core.groups import is_frozen, member_id, regroup, tree_prefix
+from tidemill.core.lease import Lease
+from tidemill.core.output import claimed_keys
+from tidemill.core.trees import Trees
+from tidemill.core.writer import Writer, as_changes
+from tidemill.model.change import ticket_version
+from tidemill.model.errors import DamagedRow, InputError
+from tidemill.model.records import pack
+from tidemill.model.schemas import Table
+from tidemill.runtime.tasks.ranges import Range
+from tidemill.runtime.tasks.task import Task
+from tidemill.state.keys import after
+from tidemill.state.layout import CHILD, CLAIM, DOUBT, MIRROR
+from tidemill.state.letters import DeadLetters
+from tidemill.state.rows import RowCodec
+from tidemill.state.values import RootLetter
+from tidemill.stores import Cells
+
+WIDE_ROWS = 200
+"""A page of rows that each hold many children or members."""
+
+
+class TableTask(Task, frozen=True):
+    table: str
+    since: int
+
+
+class CopyLayer(TableTask, frozen=True, tag="CopyLayer"):
+    """Make the mirror of a table that serves as a source equal that table."""
+
+    def run(self, writer: Writer) -> Iterator[None]:
+        state, table = writer.state, writer.state.job.tables[self.table]
+        codec, start = RowCodec(table, state), writer.mirror.prefixes[table.name]
+        at = ticket_version(state.job.epoch, self.since)
+        stamp = state.view().generation + at
+
+        def copy(keys: Iterable[bytes]) -> None:
+            with _in_time(writer):
+                rows: dict[bytes, Cells] = {codec.key(key): {} for key in keys}
+                rows |= state.store.get(table.name, rows)
+                writer.prune(writer.absorb(as_changes(codec, _readable(codec, rows), at)))
+
+        for page in state.pages(start):
+            copy(row[MIRROR.key] for row, c in page.items() if max(c) < stamp and c[max(c)])
+            yield
+        for page in state.store.pages(table.name):
+            keys = list(filter(None, _keys(codec, page).values()))
+            mirrored = state.get([start + key for key in keys])
+            copy(key for key in keys if max(mirrored.get(start + key, [b""])) < stamp)
+            yield
+
+
+class FillIndex(Range, frozen=True, tag="FillIndex"):
+    """Copy each row in a range of a mirror under its parents."""
+
+    def run(self, writer: Writer) -> Iterator[None]:
+        floors = writer.state.view().floors
+        for page in writer.state.pages(self.start, self.stop, writer.context.tuning.page_rows):
+            writer.mirror.index(((self.source, r[MIRROR.key], page[r]) for r in page), floors)
+            yield
+
+
+class SweepIndex(Range, frozen=True, tag="SweepIndex"):
+    """In a range of an index, put what the mirror has in the place of each copy that it lacks."""
+
+    def run(self, writer: Writer) -> Iterator[None]:
+        state, start = writer.state, writer.mirror.prefixes[self.source]
+        for page in state.pages(self.start, self.stop, WIDE_ROWS):
+            mirrored = state.get({start + name[CHILD.key] for c in page.values() for name in c})
+            copies: dict[bytes, Cells] = defaultdict(dict)
+            strays = defaultdict(list)
+            for row, name in ((row, name) for row, cells in page.items() for name in cells):
+                versions = mirrored.get(start + (key := name[CHILD.key]), {})
+                if name[CHILD.stamp] not in versions:
+                    copies[row] |= {key + stamp: value for stamp, value in versions.items()}
+                    strays[row].append(name)
+            state.put({row: cells for row, cells in copies.items() if cells})
+            state.delete(strays)
+            yield
+
+
+class SweepRows(TableTask, frozen=True, tag="SweepRows"):
+    """In a range of a table with rows per root, remove those that no root gives."""
+
+    start: bytes
+    stop: bytes | None
+
+    def run(self, writer: Writer) -> Iterator[None]:
+        state, table = writer.state, writer.state.job.tables[self.table]
+        codec, mirror = RowCodec(table), writer.mirror.prefixes[table.root.name]
+        size = writer.context.tuning.page_rows
+        for page in state.store.pages(table.name, self.start, self.stop, size):
+            roots = {row: codec.root(row) or b"" for row, key in _keys(codec, page).items() if key}
+            mirrored = state.get({mirror + root for root in roots.values()})
+            given = {row for row, root in roots.items() if mirror + root in mirrored}
+            if len(table.key.fields) > len(table.root.key.fields):
+                claims = state.get({CLAIM.join(table.name, root) for root in roots.values()})
+                given &= _claimed(claims.values())
+            _remove(writer, table, page.keys() - given, self.since)
+            yield
+
+
+class ClearMembers(TableTask, frozen=True, tag="ClearMembers"):
+    """Take out of a table's groups the members that the build pass has not written."""
+
+    def run(self, writer: Writer) -> Iterator[None]:
+        state, table = writer.state, writer.state.job.tables[self.table]
+        assert table.group
+        letters = (each for each in DeadLetters(state) if isinstance(each, RootLetter))
+        failed = {member_id(each.key) for each in letters if each.source == table.root.name}
+        horizon = state.view().horizons.get(table.root.origin or "") if table.group.every else None
+        for page in state.pages(tree_prefix(table, horizon), after(tree_prefix(table)), WIDE_ROWS):
+            with _in_time(writer):
+                Trees(writer.context, table).clear(page, self.since, spared=failed)
+            yield
+
+
+class SweepGroups(TableTask, frozen=True, tag="SweepGroups"):
+    """Sum up again each group that has a row."""
+
+    def run(self, writer: Writer) -> Iterator[None]:
+        state, table = writer.state, writer.state.job.tables[self.table]
+        final = state.view().release.final
+        for page in state.store.pages(table.name):
+            keys = _own_keys(RowCodec(table, state), page)
+            _remove(writer, table, [row for row in keys if not keys[row]], self.since)
+            _sum_up(
+                writer, table, (k for k in keys.values() if k and not is_frozen(table, k, final))
+            )
+            yield
+
+
+class FillGroups(Range, frozen=True, tag="FillGroups"):
+    """Write the rows that a table lacks, of the groups that a range of its roots have claimed."""
+
+    def run(self, writer: Writer) -> Iterator[None]:
+        state, table = writer.state, writer.state.job.tables[self.source]
+        start, stop = (CLAIM.join(table.name, e[MIRROR.key]) for e in (self.start, self.stop))
+        for page in state.pages(start, stop, writer.context.tuning.page_rows):
+            keys = {RowCodec(table).key(key): key for key in _claimed(page.values())}
+            rows = state.store.get(table.name, keys)
+            _sum_up(writer, table, (key for row, key in keys.items() if row not in rows))
+            yield
+
+
+class SweepWindows(TableTask, frozen=True, tag="SweepWindows"):
+    """Remove the rows of a variable or a rule that no stored result has."""
+
+    def run(self, writer: Writer) -> Iterator[None]:
+        state, job = writer.state, writer.state.job
+        table, node = job.tables[self.table], job.nodes[self.table]
+        final = job.final_until(node, state.view().release.final)
+        for page in state.store.pages(table.name):
+            keys, extra = _own_keys(RowCodec(table, state), page), []
+            by_result = defaultdict(list)
+            for row, packed in keys.items():
+                if not packed:
+                    extra.append(row)
+                elif (values := table.key.decode(packed))[-1] > final:
+                    key = pack(values[:-1])
+                    by_result[zlib.crc32(key) % job.shards, values[-1]].append((row, key))
+            for (shard, end), rows in by_result.items():
+                results = Results(state, node, shard)
+                shown = set(results.shown(results.read([end]).get(end, {})))
+                extra += (row for row, key in rows if key not in shown)
+            writer.propagate(writer.write(table, {row: {} for row in extra}, self.since))
+            yield
+        writer.finish()
+
+
+def _keys(codec: RowCodec, rows: Iterable[bytes]) -> dict[bytes, bytes]:
+    """Return each row's packed key. It is empty unless the job would spell that key just so."""
+    keys = dict.fromkeys(rows, b"")
+    for row in keys:
+        with suppress(InputError):
+            if (key := codec.packed(row, codec.table.key)) and codec.key(key) == row:
+                keys[row] = key
+    return keys
+
+
+def _own_keys(codec: RowCodec, rows: Mapping[bytes, Cells]) -> dict[bytes, bytes]:
+    """As `_keys`, but a row's cells must name it too. Of a frozen row, no more can be checked."""
+    keys = _keys(codec, rows)
+    for row, key in keys.items():
+        with suppress(DamagedRow, InputError):
+            keys[row] = key if codec.table.key.of(codec.record(row, rows[row])) == key else b""
+    return keys
+
+
+def _readable(codec: RowCodec, rows: dict[bytes, Cells]) -> dict[bytes, Cells]:
+    """A row that was damaged by hand counts as none."""
+    for row, cells in rows.items():
+        try:
+            if cells:
+                codec.record(row, cells)
+        except DamagedRow:
+            rows[row] = {}
+    return rows
+
+
+def _claimed(claims: Iterable[Cells]) -> set[bytes]:
+    return {key for cells in claims for key in claimed_keys(cells[max(cells)])}
+
+
+def _remove(writer: Writer, table: Table, rows: Collection[bytes], since: int) -> None:
+    writer.prune(
+        writer.write(table, {row: {} for row in rows}, since)
+    )  # the next layer comes later
+
+
+def _sum_up(writer: Writer, table: Table, keys: Iterable[bytes]) -> None:
+    with _in_time(writer):
+        rows, ticket = regroup(writer.context, table, {k: {} for k in keys}, writer.state.view())
+        writer.prune(writer.write(table, rows, ticket))
+
+
+def _in_time(writer: Writer) -> AbstractContextManager[None]:
+    """A task that was suspended for a lease cannot know what it has undone."""
+    return Lease(writer.context).or_else(lambda: writer.state.note(DOUBT, writer.state.ticket()))

@@ -1,0 +1,38 @@
+"""Format 1 kept the parts of a release in cells of their own. All else is as in format 2.
+
+Such a store is read as it is. The first change to its release writes that as one cell, and so
+upgrades it.
+"""
+
+import msgspec
+
+from tidemill.state.keys import REST, Cell, Keyspace
+from tidemill.state.values import LogMark, Release, Revision
+from tidemill.stores import Cells
+
+JOB = Cell(b"job", Release)
+"""Only the fields up to `generation`."""
+REVISIONS = Cell(b"versions", list[Revision])
+STALE = Cell(b"stale", bytes)
+REPLICATED = Cell(b"copied", str)
+DUMP = Cell(b"dump", dict[str, str | int])
+SNAPSHOT = Cell(b"snapshot:", LogMark)
+HORIZON = Keyspace[bytes](b"horizon:", name=REST, time=8)
+
+
+def release(cells: Cells) -> Release | None:
+    if not (job := JOB.of(cells)):
+        return None
+    horizons = (name for name in sorted(cells) if name.startswith(HORIZON.start))
+    unfinished = str((DUMP.of(cells) or {}).get("command", ""))
+    return msgspec.structs.replace(
+        job,
+        revisions=REVISIONS.of(cells) or [],
+        is_stale=bool(STALE.of(cells)),
+        replicated=(REPLICATED.of(cells) or "").split(),
+        snapshot=SNAPSHOT.numbered(job.epoch).of(cells) or LogMark(),
+        unfinished=unfinished,
+        is_replaying=unfinished == "full",
+        has_archive=DUMP.name in cells,  # which each dump has left empty
+        horizons={n[HORIZON.name].decode(): int.from_bytes(n[HORIZON.time]) for n in horizons},
+    )

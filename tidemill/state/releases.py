@@ -1,0 +1,130 @@
+"""What a job asks of a store, and how one release follows from another. Nothing here writes."""
+
+import hashlib
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from tidemill.model.errors import NeedsDump, TidemillError
+from tidemill.model.job import Job, Log
+from tidemill.model.records import pack
+from tidemill.model.schemas import Table
+from tidemill.model.times import now_ms, span_text
+from tidemill.state.values import Release, Shape
+
+REMEDIES = {"`versions`": "raise `epoch`", "`shards`": "put it back"}
+SHAPES_KEPT = 10
+
+
+def first(job: Job) -> Release:
+    """Return the release that this job would have in an empty store."""
+    shapes = {name: shape(table) for name, table in job.tables.items()}
+    return Release(job.logic, job.epoch, _holds(job), _keys(job), shapes=shapes)
+
+
+def following(stored: Release, ours: Release, generation: int | None = None) -> Release:
+    """Return what the stored release becomes when our job takes the store over."""
+    check_keys(stored, ours)
+    generation = stored.generation if generation is None else generation
+    holds = [need for need in ours.holds if need in stored.holds]
+    release = replace(stored, holds=holds, keys=stored.keys | ours.keys, shapes=ours.shapes)
+    if (stored.logic, stored.generation) == (ours.logic, generation):
+        return release
+
+    earlier = dict(stored.earlier_shapes)
+    for name, old in stored.shapes.items():
+        if old != ours.shapes.get(name):
+            earlier[name] = [old, *(s for s in earlier.get(name, ()) if s != old)][:SHAPES_KEPT]
+
+    def has_members(name: str, group: str) -> bool:
+        if not stored.shapes:  # format 1 did not record them
+            return stored.logic == ours.logic
+        is_same = name in stored.shapes and stored.shapes[name].group == group
+        return is_same and name not in stored.unready
+
+    return replace(
+        release,
+        logic=ours.logic,
+        epoch=ours.epoch,
+        generation=generation,
+        era=stored.era + 1,
+        turn=stored.turn + 1,
+        is_stale=True,
+        earlier_shapes=earlier,
+        unready=[n for n, s in ours.shapes.items() if s.group and not has_members(n, s.group)],
+    )
+
+
+def without_horizons(release: Release) -> Release:
+    """Let expired events in again. Their groups lack members until the dump has built them."""
+    frozen = release.frozen | {name: min(at, now_ms()) for name, at in release.horizons.items()}
+    groups = [name for name, each in release.shapes.items() if each.group]
+    return replace(release, horizons={}, frozen=frozen, unready=groups)
+
+
+def lacking(stored: Release, ours: Release) -> list[str]:
+    return [need for need in ours.holds if need not in stored.holds]
+
+
+def check_mirrors(stored: Release, ours: Release) -> None:
+    """Raise unless the mirrors hold all that our job reads."""
+    check_keys(stored, ours)
+    if needs := lacking(stored, ours):
+        more = f" and {len(needs) - 3} more" if len(needs) > 3 else ""
+        what = ", ".join(needs[:3]) + more
+        raise NeedsDump(f"the store does not hold {what}: run `tidemill full` first")
+
+
+def check_keys(stored: Release, ours: Release) -> None:
+    for what, key in ours.keys.items():
+        if stored.keys.get(what, key) != key:
+            change = f"{what} has changed from {stored.keys[what]} to {key}"
+            remedy = REMEDIES.get(what.partition(" ")[0], "give it a new name")
+            raise TidemillError(f"{change}: {remedy}, or use a new store")
+    if ours.epoch < stored.epoch:
+        raise TidemillError(f"the store is at epoch {stored.epoch}: set that in the job file")
+
+
+def shape(table: Table) -> Shape:
+    fields = {name: kind.name for name, kind in (table.entry or table).types.items()}
+    group = b""
+    if table.group:
+        # The types of what it sums decide what its members hold, as much as its definition does.
+        read = {name: table.root.types[name].name for name in table.group.reads}
+        group = hashlib.sha256(pack([table.group.tag, fields, read])).digest()[:8]
+    return Shape("list" if table.entry else table.layout, fields, group.hex())
+
+
+def _holds(job: Job) -> list[str]:
+    holds = [f"epoch {job.epoch}"]
+    for name, source in job.inputs.items():
+        holds.append(f"source {name} from {source.upstream}")
+        if source.is_event:
+            options = source.options
+            holds += [f"each event of {name}"] * (name in job.mirrored)
+            holds.append(
+                f"{name} by {options.time}, with {span_text(options.lateness)} of lateness "
+                f"by {options.arrived or options.time}"
+            )
+        holds += [f"{name}.{field} as {kind.name}" for field, kind in source.types.items()]
+    indexes = ((source, fields) for source, fields in job.indexes if source in job.inputs)
+    holds += [f"the children of {source} by {_listed(fields)}" for source, fields in indexes]
+    return holds + [node.name for node in job.nodes.values() if isinstance(node, Log)]
+
+
+def _keys(job: Job) -> dict[str, str]:
+    keys = {f"`versions` of epoch {job.epoch}": job.position_kind}
+    for name, source in job.inputs.items():
+        parts = zip(source.key.fields, source.key.classes, strict=True)
+        keys[f"the key of source {name}"] = _listed(f"{f}: {c.__name__}" for f, c in parts)
+    if job.nodes:
+        keys["`shards`"] = str(job.shards)
+    for name, table in job.tables.items():
+        classes = _listed(kind.__name__ for kind in table.key.classes)
+        salt = f" with salt {table.salt}" if table.salt else ""
+        keys[f"the key of table {name}"] = f"{classes} per {table.root.name}{salt}"
+    return keys
+
+
+def _listed(names: Iterable[str]) -> str:
+    return f"({', '.join(names)})"
