@@ -242,6 +242,7 @@ class Life:
                 lambda: self.site.status(self.version).problems, "healthy, and dropping all"
             )
             self._run_dump("full --rewind", self._dump(self.version, rewind=True), self.version)
+            self._catch_up_on_dumps()
 
     def racing_dumps(self):
         self._catch_up_on_dumps()
@@ -312,7 +313,7 @@ class Life:
         self.say("six rounds of the same changes")
         sizes, seed, dumps = [], self.dice.random(), self.dice.random() < 0.3
         for _ in range(6):
-            self.dice, self.history, history = Random(seed), [], self.history
+            self.dice = Random(seed)
             for parent in 1, 2, 3:
                 order = {"id": 1, "seller_id": parent, "cents": parent, "p": 0}
                 self.shop.write("order", 1, order, self.now_ms, "0")
@@ -320,11 +321,11 @@ class Life:
                 self.machine.run()
             self.events()
             if dumps:
+                self.say("full")
                 self._succeed(self._dump(self.version)())
             self.check()
             self.time_passes(12 * 86_400)
             self.machine.tick()
-            self.history = history
             cells = self.machine.store.cells(["shop.state", "shop.sets"])
             sizes.append(sum(not key.startswith(b"recent/") for key, _ in cells))  # it keeps 100
         if sizes[2] < sizes[3] < sizes[4] < sizes[5]:
@@ -459,7 +460,10 @@ class Life:
             (start, version), self.owed = self.owed, None
             self.say("the killed dump is run again")
             self.last_dump_ms = self.now_ms
-            self._succeed(start())
+            if "truncate" in str(self._await(process := start())):
+                self.say("and once more, on a new snapshot")
+                process = self._dump(version)()
+            self._succeed(process)
             self._now_runs(version, is_built=True)
 
     def _publish(self, version, restores=False):

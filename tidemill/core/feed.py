@@ -64,6 +64,8 @@ class Feed:
         self.counts: Counter[str] = Counter()
         self.carried: set[str] = set()
         """The sources that it has given changes of."""
+        self.latest_ms = 0
+        """When the last change that it gave was made upstream, if that is known."""
         self._decoder = Decoder(state.job, input.format, state.job.epoch)
         self._letters, self._restarts = DeadLetters(state, input.error_budget), Restarts(state)
         self._reader_id = state.reader_id()
@@ -179,7 +181,8 @@ class Feed:
                 for given, made in decoder.decode(item):
                     if self._restarts.is_current(given, made[0]):
                         changes += made
-                        time = given.time_ms if type(given.time_ms) is int else time
+                        if type(given.time_ms) is int:
+                            time = self.latest_ms = given.time_ms
         except (Restarted, WrongFormat):
             raise
         except InputError as error:

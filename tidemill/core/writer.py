@@ -90,12 +90,11 @@ class Writer:
 
         `await_earlier` returns when other threads have written the changes that came before.
         """
-        view, changes = self._view(), list(changes)
+        view, changes = self._view(afresh=True), list(changes)
         lowest = {name: floor[STAMP.version] for name, floor in view.floors.items()}
         counts = Counter(map(attrgetter("source"), changes))
         changes = [c for c in changes if c.version >= lowest[c.source]]
-        if stale := counts.total() - len(changes):
-            self.state.view()  # which raises if that floor has been taken back
+        stale = counts.total() - len(changes)
         truncates = [change for change in changes if change.key == EVERY_KEY]
         with self._batch.in_progress():
             changes = self.admit([c for c in changes if c.key != EVERY_KEY])
@@ -219,7 +218,7 @@ class Writer:
             self._builder.close()
 
     def _view(self, afresh: bool = False) -> View:
-        """Each build reads it afresh, which is soon enough: absorbing twice does no harm."""
+        """Each batch and each page reads it afresh, and what follows from them uses that."""
         if afresh or not self._last_view:
             self._last_view = self.state.view()
         return self._last_view

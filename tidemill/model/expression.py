@@ -6,6 +6,7 @@ import symtable
 from collections.abc import Callable, Mapping
 from datetime import date, datetime, timedelta
 from decimal import Decimal
+from functools import cache
 from itertools import count
 from typing import Annotated, Any
 
@@ -44,6 +45,7 @@ class Expression:
         )
 
 
+@cache
 def in_step(text: str, null_safe: bool) -> Callable[[Mapping[str, Any]], Any]:
     """Return a step's expression. Where Python would fail on a null, it gives what a total does.
 

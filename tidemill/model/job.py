@@ -47,7 +47,7 @@ class Chain:
     steps: tuple[Step, ...]
     """Each comes after the steps that feed it."""
 
-    @property
+    @cached_property
     def reads(self) -> list[Read]:
         return list(dict.fromkeys(step.read for step in self.steps if step.read))
 

@@ -43,6 +43,7 @@ class Dump:
         resumed = next((note for note in same if _can_go_on(note, self.before)), None)
         self._note = resumed or self._new_note(command, signature)
         self.run, self.quiet_until = self._note.run, self._note.quiet_until
+        self.started = self._note.started
         self.is_in_effect = dumps.is_in_effect(self._note, self.before)
         self._save(refusal="", seen=now_ms())
 
@@ -74,7 +75,7 @@ class Dump:
             ours = {"run": self.run, "since": 0, "unfinished": self._note.command}
             return replace(following(stored), turn=stored.turn + 1, **ours)
 
-        revisions.take_over(self.state, self.driver.tuning, decide, self._note.started)
+        revisions.take_over(self.state, self.driver.tuning, decide, self.started)
         self.is_in_effect, ticket = True, self.state.ticket()
         return self.update(lambda release: replace(release, since=release.since or ticket))
 

@@ -6,10 +6,11 @@ from collections.abc import Iterable, Mapping
 from tidemill.core.restarts import log_mark
 from tidemill.model.change import Position, describe_position, split_version
 from tidemill.model.errors import InputError, TidemillError
-from tidemill.model.times import is_future
+from tidemill.model.times import is_future, now_ms
 from tidemill.state.heartbeat import DUMP, OWN_INPUT, heartbeats
 from tidemill.state.layout import STAMP
 from tidemill.state.state import State
+from tidemill.state.values import LOST_MS
 
 MAX_SWEPT_SHARE = 0.1
 MAX_FILES_AHEAD = 2
@@ -79,4 +80,5 @@ def check_counts(
 
 def _is_followed(state: State) -> bool:
     """A program's own Worker does not say how far it has got."""
-    return any(e.is_alive and e.id != DUMP and e.input != OWN_INPUT for e in heartbeats(state))
+    readers = (each for each in heartbeats(state) if each.id != DUMP and each.input != OWN_INPUT)
+    return any(each.ended != "finished" and each.seen > now_ms() - LOST_MS for each in readers)

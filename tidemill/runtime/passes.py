@@ -15,7 +15,7 @@ from tidemill.core.source import source_class
 from tidemill.core.writer import Writer
 from tidemill.model.change import Position, version
 from tidemill.model.errors import InputError, StepError, Stopped, TakenOver, TidemillError
-from tidemill.model.times import AHEAD_MS, is_future, now_ms
+from tidemill.model.times import AHEAD_MS, is_future
 from tidemill.runtime import building, guards, trial
 from tidemill.runtime.driver import Driver
 from tidemill.runtime.dump import Dump
@@ -79,14 +79,13 @@ def open_snapshot(driver: Driver, location: str) -> Iterator[Snapshot]:
 
 def load(driver: Driver, snapshot: Snapshot, flags: Flags) -> Counter[str]:
     position = snapshot.position(flags.as_of)
-    if not flags.rewind:
-        guards.check_floor(driver.state, position)
-    if not flags.allow_gap and (flags.as_of or not snapshot.is_copy):
-        guards.check_gap(driver.state, position)
-    parts, input = driver.parts(snapshot), [position, snapshot.entries(), flags.rewind]
-    with Dump(driver, "full", input, flags.again) as dump:
+    with Dump(driver, "full", [position, snapshot.entries(), flags.rewind], flags.again) as dump:
+        if not (dump.is_in_effect or flags.rewind):
+            guards.check_floor(driver.state, position)
+        if not (dump.is_in_effect or flags.allow_gap or (snapshot.is_copy and not flags.as_of)):
+            guards.check_gap(driver.state, position)
         try:
-            return _Full(dump, parts, position, flags).run(snapshot.manifest())
+            return _Full(dump, driver.parts(snapshot), position, flags).run(snapshot.manifest())
         except StepError as error:
             raise StepError(f"{_place(driver, snapshot, error)}{error}") from error.__cause__
 
@@ -168,8 +167,8 @@ class _Full:
             is_replaying=is_replaying,
             has_archive=stored.has_archive or bool(self._archive),
             floors=stored.floors | dict.fromkeys(self._job.captured, stamp),
-            # No change that happens from now on can rightly lie before the snapshot.
-            snapshot=LogMark(self._position, now_ms() + AHEAD_MS),
+            # No change that was made after the dump began can rightly lie before the snapshot.
+            snapshot=LogMark(self._position, self._dump.started + AHEAD_MS),
             rewinds=stored.rewinds + self._flags.rewind,
         )
 

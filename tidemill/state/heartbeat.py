@@ -92,7 +92,7 @@ class Reporter:
 
         def repeat() -> None:
             beats = 0
-            while not self._stop.wait(1):
+            while not (beats and self._stop.wait(1)):
                 with suppress(StoreError):  # the work itself will meet it, and say so
                     self.beat(read())
                     if beats % BEATS_PER_SWEEP == 0:

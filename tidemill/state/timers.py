@@ -7,6 +7,7 @@ import os
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
+from tidemill.model.times import is_future
 from tidemill.state.keys import after
 from tidemill.state.layout import TIMER
 from tidemill.state.state import State
@@ -29,8 +30,12 @@ class Timers:
         self._state, self._name = state, name
 
     def rows(self, cells: Mapping[int, Collection[bytes]], quiet_until: int) -> dict[bytes, Cells]:
-        rest = quiet_until, os.urandom(8)
-        return {TIMER.join(self._name, due, *rest): dict.fromkeys(cells[due], b"") for due in cells}
+        # Nothing is firing one that lies far ahead, so each dump may set that very row again.
+        near, far = (quiet_until, os.urandom(8)), (min(quiet_until, 1), bytes(8))
+        rows = {
+            due: TIMER.join(self._name, due, *(far if is_future(due) else near)) for due in cells
+        }
+        return {row: dict.fromkeys(cells[due], b"") for due, row in rows.items()}
 
     def set(self, cells: Mapping[int, Collection[bytes]], quiet_until: int) -> None:
         self._state.put(self.rows(cells, quiet_until))

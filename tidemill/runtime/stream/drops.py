@@ -5,7 +5,7 @@ from collections import Counter
 from tidemill.core.meter import labelled
 from tidemill.core.restarts import log_mark
 from tidemill.model.change import describe_position
-from tidemill.model.times import now_ms
+from tidemill.model.times import AHEAD_MS, UNITS, now_ms
 from tidemill.state.state import State
 from tidemill.state.values import LogMark
 
@@ -27,6 +27,8 @@ class Drops:
         self._snapshot = (state.stored() or state.ours).snapshot
         self._passed: LogMark | None = None
         """The last snapshot that a change is known to lie beyond."""
+        self.latest_ms = 0
+        """As the feed has it."""
         self._lost = 0
         self._alarms: dict[str, tuple[str, int]] = {}
 
@@ -37,7 +39,7 @@ class Drops:
             self._passed = self._snapshot  # as it was read before these changes were
             self._alarms.pop("stale", None)
         self._snapshot = (self._state.stored() or self._state.ours).snapshot
-        if self._is_current and new["stale"] and self._passed != self._snapshot:
+        if self._is_current and new["stale"] and self._is_suspect():
             at = describe_position(self._snapshot.position, self._state.job.position_kind)
             remedy = "If that position is wrong, run `tidemill full --rewind` with the right one"
             self._alarms["stale"] = (
@@ -51,6 +53,12 @@ class Drops:
             self._alarms["lost"] = reason, now_ms()
         self._is_current = reached > now_ms() - CURRENT_MS
         return next((why for why, at in self._alarms.values() if now_ms() < at + REMEMBERED_MS), "")
+
+    def _is_suspect(self) -> bool:
+        """A change that was made shortly before the dump began has just been slow to come."""
+        began = self._snapshot.time_ms - AHEAD_MS
+        is_slow = began - UNITS["d"] < self.latest_ms <= began + 1000
+        return self._passed != self._snapshot and not is_slow
 
     def _why_lost(self, new: Counter[str]) -> str:
         if self._is_current and (lost := new["expired"] + new["rejected"]):

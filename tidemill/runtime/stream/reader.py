@@ -95,6 +95,8 @@ class Reader:
         heartbeat = Heartbeat(input=self._input.name, version=self._revision)
         input = msgspec.structs.replace(self._input, worker=heartbeat.id)
         with closing(feed_class(input)(input, state)) as feed:
+            # A partition lags from the start, even if no batch of it is ever written.
+            heartbeat.places = dict.fromkeys(feed.partitions(), Place("", 0, now_ms()))
             self._earlier, tuning = self.counts(), dict(self._tuning)
             self._worker = worker = Worker(state.job, state.store, _heartbeat=heartbeat, **tuning)
             worker.all_counts.append(feed.counts)
@@ -124,12 +126,11 @@ class Reader:
             positions = {name: feed.position(name) for name in times}
             worker.submit([], partial(written, times, positions, set(feed.carried)))
 
-        # A partition lags from the start, even if no batch of it is ever written.
-        worker.heartbeat.places = dict.fromkeys(feed.partitions(), Place("", 0, started))
         if watermarks:
             watermarks.hold(input, feed.partitions())
         yield 0
         while batch := feed.poll(self._tuning.batch_records):
+            worker.drops.latest_ms = feed.latest_ms
             worker.submit(batch.changes, batch.commit)
             size, batch = len(batch.changes), None  # which frees the changes as they are applied
             if now_ms() > marked + MARK_MS:

@@ -56,7 +56,7 @@ class Worker:
         self.all_counts: list[Counter[str]] = []
         self.input_counts: list[Counter[str]] = []
         """Those of the feed, and of the threads that apply its changes."""
-        self._drops, self._watchdog = (
+        self.drops, self._watchdog = (
             Drops(self._state),
             Watchdog(self._state, self._tuning.stall_s),
         )
@@ -155,7 +155,7 @@ class Worker:
             f"{name} {sources[name].key.describe(key)}" for name, key in hot if key
         ]
         times = (place.time for place in list(self.heartbeat.places.values()))
-        self.heartbeat.dropping = self._drops.update(
+        self.heartbeat.dropping = self.drops.update(
             min(times, default=now_ms()), _total(self.input_counts)
         )
         return self.counts
@@ -242,4 +242,7 @@ def _tuning(arguments: Mapping[str, Any]) -> Tuning:
 
 def _total(counts: Iterable[Counter[str]]) -> Counter[str]:
     """Other threads may be adding to them."""
-    return sum((Counter(dict(each)) for each in counts), Counter())
+    total = Counter[str]()
+    for each in counts:
+        total.update(dict(each))
+    return +total
