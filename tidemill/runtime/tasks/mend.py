@@ -143,15 +143,20 @@ class SweepGroups(TableTask, frozen=True, tag="SweepGroups"):
 
 
 class FillGroups(Range, frozen=True, tag="FillGroups"):
-    """Write the rows that a table lacks, of the groups that a range of its roots have claimed."""
+    """Sum up those groups of a range of roots that `SweepGroups` passes by.
+
+    They are the ones without a row, and frozen ones whose events an archive has brought back.
+    """
 
     def run(self, writer: Writer) -> Iterator[None]:
         state, table = writer.state, writer.state.job.tables[self.source]
+        codec, final = RowCodec(table), state.view().release.final
         start, stop = (CLAIM.join(table.name, e[MIRROR.key]) for e in (self.start, self.stop))
         for page in state.pages(start, stop, writer.context.tuning.page_rows):
-            keys = {RowCodec(table).key(key): key for key in _claimed(page.values())}
+            keys = {codec.key(key): key for key in _claimed(page.values())}
             rows = state.store.get(table.name, keys)
-            _sum_up(writer, table, (key for row, key in keys.items() if row not in rows))
+            passed_by = (k for r, k in keys.items() if r not in rows or is_frozen(table, k, final))
+            _sum_up(writer, table, passed_by)
             yield
 
 
