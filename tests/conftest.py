@@ -1,9 +1,12 @@
+import time
 import uuid
 
 import pytest
 
 from tests.support.shop import History
 from tidemill import open_store
+from tidemill.operations import status
+from tidemill.state import heartbeat, values
 
 
 def pytest_addoption(parser):
@@ -43,3 +46,14 @@ def store(embedded):
 @pytest.fixture(scope="session")
 def history(tmp_path_factory):
     return History(tmp_path_factory.mktemp("history"), items=600, changes=1500)
+
+
+@pytest.fixture
+def later(monkeypatch):
+    """Have `status` look from some seconds in the future."""
+
+    def later(seconds):
+        for module in heartbeat, values, status:
+            monkeypatch.setattr(module, "now_ms", lambda: int(1000 * (time.time() + seconds)))
+
+    return later

@@ -1,7 +1,6 @@
 import json
 import os
 import signal
-import time
 
 import pytest
 
@@ -20,9 +19,7 @@ from tests.support.helpers import (
 from tests.support.shop import Event
 from tidemill import Worker, load_job
 from tidemill.model.errors import Stopped
-from tidemill.operations import status as statuses
 from tidemill.runtime import passes
-from tidemill.state import heartbeat, values
 
 SLOW = """
 import time
@@ -45,12 +42,7 @@ chains:
 """
 
 
-def later(monkeypatch, seconds):
-    for module in heartbeat, values, statuses:
-        monkeypatch.setattr(module, "now_ms", lambda: int(1000 * (time.time() + seconds)))
-
-
-def test_a_running_stream_a_stopped_one_and_a_killed_one(location, history, tmp_path, monkeypatch):
+def test_a_running_stream_a_stopped_one_and_a_killed_one(location, history, tmp_path, later):
     full(CATALOG, location, history.snapshot)
     append(log := tmp_path / "log.jsonl", map(Event.debezium, history.events))
     with streaming(CATALOG, location, log) as process:
@@ -69,12 +61,12 @@ def test_a_running_stream_a_stopped_one_and_a_killed_one(location, history, tmp_
     with streaming(CATALOG, location, log) as process:
         eventually(lambda: [w.pid for w in status(CATALOG, location).workers] == [process.pid])
         os.killpg(process.pid, signal.SIGKILL)
-    later(monkeypatch, 20)
+    later(20)
     [problem] = status(CATALOG, location).problems
     assert problem.endswith("has stopped reporting")
 
     stream(CATALOG, location, log)
-    later(monkeypatch, 1000)
+    later(1000)
     found = status(CATALOG, location)
     assert ([w.state for w in found.workers], found.lag_s, found.problems) == (
         ["finished"],

@@ -5,18 +5,41 @@ changes.
 """
 
 import gzip
+import os
+import subprocess
+import sys
 import tempfile
+from contextlib import suppress
+from itertools import count
 from pathlib import Path
+from subprocess import PIPE
 
 import lmdb
 import msgspec
 import pytest
 
-from tests.support.helpers import CATALOG, ROOT, full, run, stream, table
-from tidemill import load_job
+from tests.support.helpers import (
+    CATALOG,
+    ROOT,
+    append,
+    eventually,
+    full,
+    run,
+    running,
+    status,
+    stream,
+    table,
+    wrong,
+)
+from tests.support.shop import Event
+from tidemill import load_job, open_store
+from tidemill.model.settings import Tuning
+from tidemill.runtime import revisions
 from tidemill.runtime.work import files_of, unpack
 from tidemill.state import layout
+from tidemill.state.state import State
 
+RELEASE_1 = "ff97911"
 FOLDER = ROOT / "tests" / "formats"
 JOBS = "catalog", "orders", "traffic", "behaviour"
 
@@ -30,19 +53,87 @@ def feed(folder, files):
     return unpack(tuple(files.items()), folder).parent
 
 
-@pytest.mark.parametrize("name", JOBS)
-@pytest.mark.parametrize("path", sorted(FOLDER.glob("*.gz")), ids=lambda path: path.name)
-def test_a_stream_goes_on(path, name, embedded, tmp_path):
+def restored(path, name, location):
     kept = msgspec.msgpack.decode(gzip.decompress(path.read_bytes()))[name]
-    with lmdb.open(embedded, max_dbs=100) as env, env.begin(write=True) as writing:
+    with lmdb.open(location, max_dbs=100) as env, env.begin(write=True) as writing:
         for database, pairs in kept["store"].items():
             handle = env.open_db(database, writing, dupsort=database.endswith(b".sets"))
             writing.cursor(handle).putmulti(map(tuple, pairs))
+    return kept
+
+
+@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize("path", sorted(FOLDER.glob("*.gz")), ids=lambda path: path.name)
+def test_a_stream_goes_on(path, name, embedded, tmp_path):
+    kept = restored(path, name, embedded)
     job = unpack(kept["job"], tmp_path / "job")
     assert tables(job, embedded) == kept["before"]
     stream(job, embedded, feed(tmp_path / "feed", kept["rest"]), processes=1)
     assert tables(job, embedded) == kept["after"] != kept["before"]
-    run("status", job, "--store", embedded)
+    assert status(job, embedded).problems == []
+
+
+def test_an_upgrade_may_be_killed_at_each_of_its_writes(tmp_path):
+    for writes in count():
+        kept = restored(FOLDER / "1.msgpack.gz", "orders", location := str(tmp_path / f"{writes}"))
+        job = unpack(kept["job"], tmp_path / "job")
+        if is_upgraded(job, location, writes):
+            break
+        assert tables(job, location) == kept["before"]
+        stream(job, location, feed(tmp_path / "feed", kept["rest"]), processes=1)
+        assert tables(job, location) == kept["after"]
+    assert writes > 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("writes", [1, 2, 99])
+def test_the_stream_of_release_1_hands_over(release_1, location, history, tmp_path, writes):
+    site, log = (CATALOG, "--store", location, "--input"), tmp_path / "log"
+    run("full", *site, history.snapshot, env=release_1, cwd=tmp_path)
+    append(log, map(Event.debezium, history.mixed[:900]))
+    with running("stream", *site, log, env=release_1, cwd=tmp_path, stderr=PIPE) as old:
+        eventually(
+            lambda: [p.position for p in status(CATALOG, location).partitions] == ["log:900"]
+        )
+        assert is_upgraded(CATALOG, location, writes) == (writes == 99)
+        if writes > 1:
+            append(log, map(Event.debezium, history.mixed[900:]))
+            assert old.wait(60) == 1
+            assert "the store has format 2: upgrade Tidemill" in old.stderr.read()
+    append(log, map(Event.debezium, history.mixed[900:]))
+    stream(CATALOG, location, log)
+    assert (wrong(location, history.after), status(CATALOG, location).problems) == ([], [])
+
+
+@pytest.fixture(scope="module")
+def release_1(tmp_path_factory):
+    """The environment in which `python -m tidemill` is that release."""
+    folder = tmp_path_factory.mktemp("release")
+    pip = sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", folder
+    subprocess.run([*pip, f"git+file://{ROOT}@{RELEASE_1}"], check=True)
+    return os.environ | {"PYTHONPATH": str(folder)}
+
+
+def is_upgraded(job, location, writes):
+    """Upgrade a store as a stream does when it starts, but die after a number of writes."""
+    left = iter(range(writes))
+
+    class Killed(Exception):
+        pass
+
+    def mortal(call):
+        def write(*arguments):
+            if next(left, None) is None:
+                raise Killed
+            return call(*arguments)
+
+        return write
+
+    with open_store(location) as store, suppress(Killed):
+        store.put, store.swap = mortal(store.put), mortal(store.swap)
+        revisions.adopt(State(load_job(job), store), Tuning())
+        return True
+    return False
 
 
 def halfway(name, folder):

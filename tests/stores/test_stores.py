@@ -80,6 +80,27 @@ def test_tickets_are_even_unique_rising_and_near_the_clock(store):
     assert abs(max(tickets) / 1000 - time.time()) < 60
 
 
+def test_a_swap_writes_only_over_what_it_expects(store):
+    assert not store.swap("t", b"row", b"cell", b"0", b"1")
+    assert store.swap("t", b"row", b"cell", None, b"0")
+    assert not store.swap("t", b"row", b"cell", None, b"1")
+
+    def add_one(name):
+        while True:
+            old = store.get("t", [b"row"])[b"row"][b"cell"]
+            if store.swap("t", b"row", b"cell", old, old + name):
+                return
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(add_one, names := [b" %d" % n for n in range(1, 40)]))
+    assert len(store.get("t", [b"row"])[b"row"][b"cell"].split()) == 1 + len(names)
+
+
+def test_no_ticket_is_above_the_last(store):
+    ticket = store.ticket("t")
+    assert ticket <= store.last_ticket("t") <= store.ticket("t")
+
+
 def test_sets_of_any_size_give_each_member_once(store):
     wide = {odd + b"%d" % n + odd for odd in AWKWARD for n in range(3000)}
     store.add("s", {b"wide": wide, b"small": [b"a"], b"other": [b"z"]})

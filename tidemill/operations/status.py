@@ -76,7 +76,7 @@ class DumpStatus(msgspec.Struct):
 
 class Status(msgspec.Struct):
     job: str
-    time: int = msgspec.field(default_factory=now_ms)
+    time: int
     problems: list[str] = []
     """Empty if the job is healthy."""
     versions: list[Revision] = []
@@ -102,7 +102,7 @@ class Status(msgspec.Struct):
 
 
 def read(state: State, max_lag_s: float) -> tuple[Status, list[Heartbeat]]:
-    job, status = state.job, Status(state.job.name)
+    job, status = state.job, Status(state.job.name, now_ms())
     release, beating = state.stored(), _current(heartbeats(state))
     status.dump = _dump(state, release, beating)
     if not release and (not status.dump or status.dump.refusal):

@@ -7,6 +7,7 @@ import shutil
 import threading
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -77,7 +78,10 @@ class Database:
             try:
                 self._waiting_since = time.monotonic()
                 if table not in self._tables:
-                    self._tables[table] = env.open_db(table.encode(), dupsort=sets, create=write)
+                    # A write transaction that `open_db` began would keep the GIL as it waited.
+                    with nullcontext() if self._writer is None else env.begin(write=True) as txn:
+                        handle = env.open_db(table.encode(), txn, dupsort=sets, create=write)
+                    self._tables[table] = handle
                 with env.begin(self._tables[table], write=write) as txn, txn.cursor() as cursor:
                     self._waiting_since = None
                     if write and self._writer is not None:

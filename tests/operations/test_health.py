@@ -1,0 +1,115 @@
+"""What stops a stream shows in `status`, with its cause."""
+
+import os
+import resource
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import till
+from tests.support.helpers import eventually, full, run, running, status, stream, streaming, write
+from tests.support.till import log, payment, snapshot
+from tidemill import TidemillError, Worker, load_job
+
+OWN_STEP = "use: compute, input: payment, set: {cents: cents * 1}", 'use: "steps:f", input: payment'
+IN_A_WRITE = """
+import os, signal, sys, tidemill
+
+class Expected:
+    def __eq__(self, found):
+        print(flush=True)
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+tidemill.open_store(sys.argv[1]).swap("other", b"row", b"cell", Expected(), b"")
+"""
+
+
+@pytest.fixture
+def job(tmp_path, embedded):
+    full(till.job(tmp_path / "job"), embedded, snapshot(tmp_path / "first", [1]), "log.000001:4")
+    return tmp_path / "job"
+
+
+def test_a_stream_that_fails_at_its_start(job, embedded, tmp_path):
+    error = run("stream", job, "--store", embedded, "--input", tmp_path / "typo", status=1).stderr
+    [problem] = status(job, embedded).problems
+    assert problem.endswith(f"failed: {error.strip()}")
+    stream(job, embedded, log(tmp_path / "log", 50, payment(2)))
+    assert status(job, embedded).problems == []
+
+
+def test_a_stream_that_was_stopped(job, embedded, tmp_path, later):
+    with streaming(job, embedded, log(tmp_path / "log", 50)):
+        pass
+    later(16)
+    [problem] = status(job, embedded).problems
+    assert problem.startswith(f"no worker follows {tmp_path / 'log'}")
+
+
+def test_a_step_that_hangs_is_named_with_its_record(embedded, tmp_path):
+    steps = f"""
+    import pathlib, time
+    def f(row):
+        while row["id"] == 2 and not pathlib.Path({str(tmp_path / "go")!r}).exists():
+            time.sleep(0.05)
+        return row
+    """
+    job = write(till.job(tmp_path, OWN_STEP), steps_py=steps, conf_yaml="worker: {stall_s: 1}")
+    path = log(tmp_path / "log", 50, payment(1), payment(2))
+    with streaming(job, embedded, path, "--conf", job / "conf.yaml"):
+        try:
+            [problem] = eventually(lambda: status(job, embedded).problems)
+            assert problem.startswith("step payment.made has been on payment id=2 for ")
+            assert status(job, embedded).slowest_step == "payment.made"
+        finally:
+            (tmp_path / "go").touch()
+        eventually(lambda: not status(job, embedded).problems)
+
+
+def test_a_step_that_exits_is_named_with_its_record(embedded, tmp_path):
+    job = write(till.job(tmp_path, OWN_STEP), steps_py="import sys\ndef f(row): sys.exit(0)")
+    with pytest.raises(TidemillError, match=r"step 'made' failed on payment id=2: it called sys"):
+        stream(job, embedded, log(tmp_path / "log", 50, payment(2)))
+
+
+def test_a_process_that_is_suspended_inside_a_write_is_named(job, embedded, tmp_path):
+    command = sys.executable, "-c", IN_A_WRITE, embedded
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as writer:
+        try:
+            writer.stdout.readline()
+            run("status", job, "--store", embedded)
+            site = job, "--store", embedded, "--input", log(tmp_path / "log", 50)
+            with running("stream", *site, "--until-idle", stderr=subprocess.PIPE) as waiting:
+                assert f"waiting for process {writer.pid}," in waiting.stderr.readline()
+                os.kill(writer.pid, signal.SIGCONT)
+                assert waiting.wait() == 0
+        finally:
+            writer.kill()
+
+
+def test_a_write_that_does_not_fit_asks_about_the_disk(job, embedded, tmp_path):
+    def limit_files():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (300_001, 300_001))
+
+    site = job, "--store", embedded, "--input", snapshot(tmp_path / "large", range(9000))
+    failed = run("full", *site, "--as-of", "log.000001:9", status=1, preexec_fn=limit_files)
+    assert "disk" in failed.stderr and "full" in failed.stderr
+
+
+def test_a_wrong_argument_to_a_worker(job, store):
+    with pytest.raises(TidemillError, match="no argument named 'thread'; did you mean 'threads'"):
+        Worker(load_job(job), store, thread=2)
+    with pytest.raises(ValueError, match="Worker: threads: Input should be greater than 0"):
+        Worker(load_job(job), store, threads=0)
+
+
+def test_what_mysql_cannot_read_is_refused_before_it_connects(job, embedded, tmp_path):
+    url = "mysql://root@127.0.0.1:3307/shop"
+    with pytest.raises(TidemillError, match="takes no query"):
+        stream(job, embedded, f"{url}?ssl=true")
+    events = till.job(tmp_path / "events", ("key: id", "id: id, time: cents"))
+    with pytest.raises(TidemillError, match="payment is a source of events"):
+        full(events, str(tmp_path / "other"), url)
