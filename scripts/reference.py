@@ -124,7 +124,9 @@ def metric_names() -> Iterator[str]:
         ((f"`tidemill_{n}_total`", spelled(label, False), h) for n, label, h in counters),
     )
     yield "## Gauges"
-    yield table("name meaning", ((f"`tidemill_{n}`", h) for n, h, _ in metrics.gauges(Status("", 0))))
+    yield table(
+        "name meaning", ((f"`tidemill_{n}`", h) for n, h, _ in metrics.gauges(Status("", 0)))
+    )
 
 
 def stored_format() -> Iterator[str]:
