@@ -1,11 +1,14 @@
 import itertools
 import sys
 import threading
+import weakref
+from contextlib import closing
 
 import pytest
 
 from tests.support.helpers import CATALOG, copying, eventually, table
-from tidemill import TidemillError, Worker, load_job
+from tidemill import Session, TidemillError, Work, Worker, load_job
+from tidemill.core.feed import Input
 from tidemill.model.change import upsert, version
 from tidemill.model.settings import Tuning
 from tidemill.runtime.stream.buffer import Buffer
@@ -179,3 +182,19 @@ def test_a_hot_key_gets_its_own_thread_collapses_and_is_released(monkeypatch):
         assert len(store.writes) < 50
         assert not store.threads([1]) & store.threads([2])
         eventually(lambda: send(1) and store.threads([1]) & store.threads([2]))
+
+
+def test_a_quiet_stream_frees_cycles(embedded, tmp_path):
+    class Cycle:
+        pass
+
+    work = Work(str(CATALOG), embedded, {}, "attempt")
+    (tmp_path / "log").touch()
+    with Session(work) as session:
+        session.writer.state.join()
+        with closing(session.follow(Input(str(tmp_path / "log")))) as polls:
+            next(polls)
+            cycle = Cycle()
+            cycle.itself, is_alive = cycle, weakref.ref(cycle)
+            del cycle
+            eventually(lambda: next(polls) == 0 and not is_alive(), seconds=30)

@@ -4,6 +4,7 @@ Each thread of the real code is a greenlet, and runs until it calls the store or
 passes only when every thread is waiting.
 """
 
+import gc
 import os
 import sys
 from collections import deque
@@ -210,6 +211,7 @@ STAND_INS = {
         sleep=lambda seconds: Machine.current.wait(bool, seconds),
     ),
     "perf_counter_ns": lambda: 0,
+    "gc": SimpleNamespace(set_threshold=gc.set_threshold, collect=lambda generation: 0),
     "threading": SimpleNamespace(Thread=Thread, Event=Event, Lock=Lock, Condition=Condition),
     "queue": SimpleNamespace(SimpleQueue=Queue, Empty=Empty),
     "Future": Future,

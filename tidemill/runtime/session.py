@@ -1,6 +1,7 @@
 """Where a container hands over to Tidemill, in the process that does the work."""
 
 import gc
+import time
 import uuid
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
@@ -29,6 +30,10 @@ from tidemill.stores import open_store
 # A page's records all die with it, by their reference counts. Looking for cycles among them as
 # often as Python likes would take a third of the time.
 ALLOCATIONS_PER_COLLECTION = 200_000
+# A quiet stream takes minutes to get that far, and hours to have its older objects looked at. So
+# the cycles that libraries leave behind, as tenacity does with each call, would pile up.
+QUIET_COLLECTIONS_S = {2: 60, 1: 2}
+"""By Python's generation, how often a stream collects it between small batches."""
 
 Loading = Survey | Load | Compare | Count | Replay
 Building = Build | Redo | Fire | Expire | Prune
@@ -53,6 +58,7 @@ class Session:
 
     def __init__(self, work: Work, job: Job | None = None) -> None:
         gc.set_threshold(ALLOCATIONS_PER_COLLECTION)
+        self._collected = dict.fromkeys(QUIET_COLLECTIONS_S, time.monotonic())
         self.job = job or work.load_job()
         self.tuning = Tuning(**work.tuning)
         self._stack = ExitStack()
@@ -85,6 +91,8 @@ class Session:
             with closing(reader.run()) as sizes, suppress(Stopped):
                 for size in sizes:
                     self._status.progress(name, reader.counts)
+                    if size < self.tuning.page_rows:
+                        self._collect_garbage()
                     yield size
             self._status.report(name, reader.counts(), ended=True)
 
@@ -96,6 +104,13 @@ class Session:
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+    def _collect_garbage(self) -> None:
+        now = time.monotonic()
+        for generation, pause_s in QUIET_COLLECTIONS_S.items():
+            if now > self._collected[generation] + pause_s:
+                self._collected[generation] = now
+                gc.collect(generation)
 
     @contextmanager
     def _reporting(self, name: str, counts: Callable[[], Counter[str]]) -> Iterator[None]:
