@@ -166,6 +166,8 @@ def shape(declared: object) -> str:
 def content(cell: Cell) -> str:
     if cell.kind in (bytes, str):
         return ""
+    if cell.kind is int:
+        return ": a number"
     names = re.findall(r"values\.(\w+)", str(cell.kind))
     many = "a list of " * str(cell.kind).startswith("list")
     codec = "JSON" if cell.codec is msgspec.json else "MessagePack"

@@ -185,8 +185,19 @@ def test_of_two_dumps_one_wins_and_the_other_says_so(embedded, tmp_path):
 
     with driver(job, embedded) as each, pytest.raises(TidemillError, match="has changed nothing"):
         each.show = overtake
-        passes.full(each, str(ours), "log.000001:9")
+        passes.full(each, str(ours), passes.Flags("log.000001:9"))
     rebuild(other, embedded)
     assert cents(other, embedded) == {1: 20, 2: 20}
     found = status(other, embedded)
     assert (found.versions[0].id, found.problems) == (revisions.id_of(load_job(other)), [])
+
+
+def test_a_dump_whose_engine_fails_is_not_taken_for_a_refused_one(embedded, tmp_path):
+    def fail(work, tasks):
+        raise OSError("the cluster has gone")
+
+    job = dumped(tmp_path, embedded)
+    with driver(job, embedded) as each, pytest.raises(TidemillError, match="the engine failed"):
+        each.container.run = fail
+        passes.full(each, str(tmp_path / "first"), passes.Flags("log.000001:9"))
+    assert status(job, embedded).problems == ["a full stopped in its load pass: run it again"]

@@ -128,7 +128,8 @@ class Site:
         return self._start("stream", version, lambda d: d.stream(url, until_idle=until_idle))
 
     def full(self, version, folder, as_of, **flags):
-        return self._start("full", version, lambda d: passes.full(d, str(folder), as_of, **flags))
+        given = passes.Flags(as_of, **flags)
+        return self._start("full", version, lambda d: passes.full(d, str(folder), given))
 
     def rebuild(self, version):
         return self._start("rebuild", version, passes.rebuild)

@@ -43,7 +43,7 @@ def driver(job, location, **tuning):
 
 def full(job, location, folder, as_of=None, allow_deletes=False, **tuning):
     with driver(job, location, **tuning) as each:
-        return passes.full(each, str(folder), as_of, allow_deletes)
+        return passes.full(each, str(folder), passes.Flags(as_of, allow_deletes))
 
 
 def rebuild(job, location, **tuning):

@@ -93,7 +93,7 @@ def full(
 ) -> None:
     """Load a snapshot or an archive, and build every row. Run it again to resume."""
     flags = passes.Flags(as_of, allow_deletes, allow_gap, rewind, again)
-    drive("full", job, on, conf, store, lambda d: passes.full(d, input, *flags), error_budget)
+    drive("full", job, on, conf, store, lambda d: passes.full(d, input, flags), error_budget)
 
 
 @app.command()

@@ -105,7 +105,7 @@ def publish(
             job = str(unpack(revisions.files(state, earlier), folder))
             state = State(load_job(job), state.store)
             print(f"the files of version {earlier} are in {folder}")
-        before = state.stored() or state.ours
+        before = state.release()
         try:
             id, workers = publishing.publish(state, tuning, restore)
         except TidemillError as error:

@@ -13,6 +13,8 @@ from tidemill.model.errors import TakenOver
 
 
 class Lease:
+    """Takes a ticket from the store, and knows for how long writes under it are safe."""
+
     def __init__(self, context: Context) -> None:
         self._context = context
         self._expiry = time.time() + context.tuning.lease_s
@@ -20,10 +22,11 @@ class Lease:
 
     @property
     def is_over(self) -> bool:
+        """By this machine's clock alone, which costs no call."""
         return time.time() >= self._expiry
 
     @contextmanager
-    def or_else(self, do_again: Callable[[], None]) -> Iterator[None]:
+    def redo_if_lapsed(self, do_again: Callable[[], None]) -> Iterator[None]:
         """Write within the block. If the lease has not lasted to its end, call `do_again`."""
         try:
             yield

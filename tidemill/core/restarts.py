@@ -27,6 +27,8 @@ class Restarted(InputError):
 
 
 class Restarts:
+    """Looks at each change that one feed reads, and keeps the log's high mark in the store."""
+
     def __init__(self, state: State) -> None:
         self._state, notes = state, state.notes()
         self._high, self._snapshot, self._refresh_at = log_mark(state), LogMark(), 0.0
@@ -40,7 +42,7 @@ class Restarts:
         self._now = now_ms()
         if time.monotonic() >= self._refresh_at:
             self._refresh_at = time.monotonic() + REFRESH_S
-            self._snapshot = (self._state.stored() or self._state.ours).snapshot
+            self._snapshot = self._state.release().snapshot
             ours, theirs = self._high, log_mark(self._state)
             ours.servers = sorted({*ours.servers, *theirs.servers})
 
@@ -111,12 +113,13 @@ class Restarts:
 
 def log_mark(state: State) -> LogMark:
     """Return how far the streams have followed this epoch's log."""
-    rewinds = (state.stored() or state.ours).rewinds
+    rewinds = state.release().rewinds
     mark = state.noted(LOG_MARK.numbered(state.job.epoch))
     if not mark or mark.rewinds != rewinds:
         return LogMark(rewinds=rewinds)
     mark.time_ms = 0 if is_future(mark.time_ms) else mark.time_ms
-    mark.servers = mark.servers or [mark.server] * bool(mark.server)
+    if mark.server and not mark.servers:  # as in format 1
+        mark.servers = [mark.server]
     return mark
 
 

@@ -73,7 +73,7 @@ class Trees:
             found = ((node, _members(cells)) for node, cells in rows.items() if SPLIT in cells)
             if not (moving := {node: cells for node, cells in found if cells}):
                 break
-            with lease.or_else(partial(self._check_move, moving)):
+            with lease.redo_if_lapsed(partial(self._check_move, moving)):
                 self._push_down(moving, depth)
             state.delete(moving)
         garbage: Garbage = defaultdict(list)

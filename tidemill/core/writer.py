@@ -242,7 +242,7 @@ class Writer:
                 output.claim_again(self.state, page.lease.ticket)
             self.fanouts.add_roots(source, (row[MIRROR.key] for row in page.roots))
 
-        with page.lease.or_else(build_again):
+        with page.lease.redo_if_lapsed(build_again):
             for output in page.outputs:
                 rows, ticket, claims = output.stage(self.context, page.lease.ticket, page.view)
                 parts += self.write(output.table, rows, ticket), Pending(garbage=[claims])

@@ -36,6 +36,10 @@ class TakenOver(TidemillError):
     """Another version of the job now owns the store."""
 
 
+class EngineError(TidemillError):
+    """The engine failed, and no task gave a reason of its own."""
+
+
 class StepError(TidemillError):
     """A step failed on the row of `source` that has `key`."""
 

@@ -22,7 +22,7 @@ ROLLBACKS_KEPT = 100
 
 def earlier_revision(state: State) -> str:
     """Return the id of the last revision before the running one that was not rolled back."""
-    release = state.stored() or state.ours
+    release = state.release()
     ids = [revision.id for revision in release.revisions]
     if not (left := [id for id in ids if id != ids[0] and id not in release.rolled_back]):
         rolled_back = " that was not rolled back" * bool(release.rolled_back)
@@ -49,7 +49,9 @@ def publish(state: State, tuning: Tuning, restores: bool = False) -> tuple[str, 
             raise TidemillError("another version was published meanwhile")
         left = [*stored.rolled_back.items(), (stored.revisions[0].id, stored.logic)]
         # Where the logic is the same, only the files were at fault.
-        marks = {id: logic * (logic != release.logic) for id, logic in left[-ROLLBACKS_KEPT:]}
+        marks = {
+            id: "" if logic == release.logic else logic for id, logic in left[-ROLLBACKS_KEPT:]
+        }
         return replace(release, rolled_back=marks)
 
     decide(before)

@@ -139,7 +139,7 @@ def forget_the_gone(state: State) -> None:
 
 
 def _dump(state: State, release: Release | None, beating: list[Heartbeat]) -> DumpStatus | None:
-    """Describe the dump that is unfinished in effect, or else the staged one that matters most."""
+    """Describe the unfinished dump, or else a staged one. Prefer one that is running."""
     notes = dumps.notes(state)
     if release and release.unfinished:
         ours = [note for note in notes if dumps.is_in_effect(note, release)]
@@ -269,7 +269,7 @@ def _state_problems(state: State, status: Status, release: Release | None) -> It
     if release.unready:
         yield f"changes do not reach {', '.join(release.unready)} until `tidemill rebuild` has run"
     if state.noted(DOUBT):
-        yield "a worker woke from a long pause, and may have spoilt a total: run `tidemill rebuild`"
+        yield "a process woke from a long pause, and a total may be wrong: run `tidemill rebuild`"
     if any(map(is_future, release.horizons.values())):
         yield "a time in the future has made all events expire: run `tidemill full --rewind`"
     try:

@@ -73,7 +73,11 @@ class ReplayVerification(Verification):
         conf = self.driver.conf.model_copy(update={"worker": tuning})
         driver = replace(self.driver, state=self._fresh, conf=conf)
         if self.input:
-            passes.full(driver, self.input, self.as_of or "0", allow_deletes=True, allow_gap=True)
+            passes.full(
+                driver,
+                self.input,
+                passes.Flags(self.as_of or "0", allow_deletes=True, allow_gap=True),
+            )
         else:
             self._copy_inputs()
             passes.rebuild(driver, mend=False)  # which would drop what was taken as it stands
@@ -161,7 +165,7 @@ class ReplayVerification(Verification):
     def _repair(self) -> None:
         if self.input:
             # An extra row may come of events that only the archive lacks, so it stays.
-            passes.full(self.driver, self.input, self.as_of, mend=True)
+            passes.full(self.driver, self.input, passes.Flags(self.as_of, mend=True))
         else:
             passes.rebuild(self.driver)
 

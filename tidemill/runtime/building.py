@@ -31,7 +31,7 @@ def build(dump: Dump, release: Release, mends: bool, loaded: Collection[str] = (
         chains = [job.chains[root] for root in roots]
         if mends:
             read = {read.source for chain in chains for read in chain.reads}
-            _mend_sources(dump, sorted({*roots, *read} - mended), release.since)
+            _mend_sources(dump, sorted({*roots, *read} - mended), release.build_ticket)
             mended |= {*roots, *read}
         counts += dump.do("build", [Build(root, *e) for root in roots for e in dump.ranges(root)])
         if mends:
@@ -41,8 +41,8 @@ def build(dump: Dump, release: Release, mends: bool, loaded: Collection[str] = (
     counts += dump.do("windows", [Fire(shard) for shard in shards])
     if mends:
         windowed = [name for name in job.nodes if name in job.tables]
-        dump.do("mend", [mend.SweepWindows(name, release.since) for name in windowed])
-        _end_doubt(dump, release.since)
+        dump.do("mend", [mend.SweepWindows(name, release.build_ticket) for name in windowed])
+        _end_doubt(dump, release.build_ticket)
     return counts + _expire(dump) if keeps(job) else counts
 
 
@@ -59,7 +59,7 @@ def _mend_sources(dump: Dump, names: list[str], since: int) -> None:
 def _mend_tables(dump: Dump, chains: Iterable[Chain], release: Release) -> None:
     written = {step.table for chain in chains for step in chain.steps}
     tables = [table for name, table in dump.state.job.tables.items() if name in written]
-    groups, since = [table.name for table in tables if table.group], release.since
+    groups, since = [table.name for table in tables if table.group], release.build_ticket
     dump.do("mend", [mend.ClearMembers(name, since) for name in groups])
     dump.update(lambda r: replace(r, unready=[name for name in r.unready if name not in groups]))
     dump.do("mend", [task for table in tables for task in _sweeps(dump, table, release)])
@@ -68,10 +68,12 @@ def _mend_tables(dump: Dump, chains: Iterable[Chain], release: Release) -> None:
 def _sweeps(dump: Dump, table: Table, release: Release) -> Iterable[Task]:
     ranges = dump.ranges(table.root.name)
     if not table.group:
-        return [mend.SweepRows(table.name, release.since, *e) for e in row_ranges(table, ranges)]
+        return [
+            mend.SweepRows(table.name, release.build_ticket, *e) for e in row_ranges(table, ranges)
+        ]
     # Only a table that was unready can lack rows.
-    missing = [mend.FillGroups(table.name, *edges) for edges in ranges if release.is_stale]
-    return [mend.SweepGroups(table.name, release.since), *missing]
+    missing = [mend.FillGroups(table.root.name, *e, table.name) for e in ranges if release.is_stale]
+    return [mend.SweepGroups(table.name, release.build_ticket), *missing]
 
 
 def _end_doubt(dump: Dump, since: int) -> None:

@@ -19,7 +19,7 @@ from tidemill.connectors.files.snapshot import Snapshot
 from tidemill.core.feed import Input
 from tidemill.core.source import feed_class, source_class
 from tidemill.formats.decoder import FORMATS
-from tidemill.model.errors import StepError, Stopped, TidemillError, described, unknown
+from tidemill.model.errors import EngineError, StepError, Stopped, TidemillError, described, unknown
 from tidemill.model.settings import Conf, Tuning, section
 from tidemill.runtime import revisions
 from tidemill.runtime.container import Container
@@ -114,7 +114,7 @@ class Driver:
             _raise_error(reports, outcome)
             if self.stop.is_set():
                 raise Stopped("stopped before the end: the same command resumes from here")
-            raise TidemillError(f"the container left {stage} tasks undone")
+            raise EngineError(f"the container left {stage} tasks undone")
         return total(reports)
 
     def _work(self, run: int) -> Work:
@@ -153,9 +153,12 @@ def _raise_error(reports: Iterable[Report], outcome: Future[None]) -> None:
     for report in reports:
         if report.error:
             raise StepError(report.error, report.source, report.key) from outcome.exception()
-    if (error := outcome.exception()) and not isinstance(error, TidemillError):
-        raise TidemillError(f"the engine failed: {described(error)}") from error
-    outcome.result()
+    if error := outcome.exception():
+        if type(error) is TidemillError:
+            raise EngineError(str(error)) from error
+        if not isinstance(error, TidemillError):
+            raise EngineError(f"the engine failed: {described(error)}") from error
+        raise error
 
 
 def _in_background(action: Callable[[], None]) -> Future[None]:

@@ -6,18 +6,19 @@ After its guards it takes effect, in one write of the release. Then it builds th
 
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, suppress
 from dataclasses import replace as with_fields
 from typing import Self
 
 import msgspec
 from msgspec.structs import replace
 
-from tidemill.model.errors import Stopped, StoreError, TakenOver, TidemillError
+from tidemill.model.errors import EngineError, Stopped, StoreError, TakenOver, TidemillError
 from tidemill.model.times import now_ms
 from tidemill.runtime import revisions
 from tidemill.runtime.driver import Driver
+from tidemill.runtime.stream.background import BackgroundJob
 from tidemill.runtime.tasks.task import Task
 from tidemill.state import dumps, owners, releases
 from tidemill.state.heartbeat import DUMP, Reporter
@@ -33,6 +34,8 @@ class Dump:
         self._show, self.driver = driver.show, with_fields(driver, show=self._report)
         self.state = state = driver.state
         self._reporter, self._counts = Reporter(state, Heartbeat(DUMP)), Counter[str]()
+        self._latest = Counter[str]()
+        """The counts of the pass in hand."""
         self._mirror, self._again = Mirror(state), again
         self.before = state.stored()
         """The release as this command found it."""
@@ -61,7 +64,7 @@ class Dump:
             if not isinstance(error, StoreError):
                 self._check_standing(self.state.stored())  # which is then the cause
             raise
-        self._counts += counts
+        self._counts, self._latest = self._counts + counts, Counter()
         return counts
 
     def take_effect(self, following: Callable[[Release], Release]) -> Release:
@@ -72,12 +75,14 @@ class Dump:
             if stored.run == self.run:
                 return None
             self._check_job(stored)
-            ours = {"run": self.run, "since": 0, "unfinished": self._note.command}
+            ours = {"run": self.run, "build_ticket": 0, "unfinished": self._note.command}
             return replace(following(stored), turn=stored.turn + 1, **ours)
 
         revisions.take_over(self.state, self.driver.tuning, decide, self.started)
         self.is_in_effect, ticket = True, self.state.ticket()
-        return self.update(lambda release: replace(release, since=release.since or ticket))
+        return self.update(
+            lambda release: replace(release, build_ticket=release.build_ticket or ticket)
+        )
 
     def update(self, change: Callable[[Release], Release]) -> Release:
         """Change the release, as long as it is this dump's."""
@@ -100,21 +105,24 @@ class Dump:
         return [edges for index in indexes for edges in self.ranges(source, index.prefix)]
 
     def __enter__(self) -> Self:
+        self._beating = BackgroundJob(self._beat, lambda: None, lambda error: None)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, *more: object) -> None:
+        with closing(self._beating):
+            if not error:
+                self._fill_replicas()
         if not error:
             self._finish()
             return
         self._reporter.heartbeat.ended = "stopped"
-        is_refused = isinstance(error, TidemillError) and not isinstance(
-            error, Stopped | StoreError
-        )
+        is_mishap = isinstance(error, Stopped | StoreError | EngineError)
+        is_refused = isinstance(error, TidemillError) and not (is_mishap or self.is_in_effect)
         with suppress(StoreError):
             self.state.store.probe()
-            self._reporter.beat(self._counts)
+            self._reporter.beat(self._counts + self._latest)
             if _can_go_on(self._note, self.state.stored()):
-                self._save(seen=0, refusal=str(error) * (is_refused and not self.is_in_effect))
+                self._save(seen=0, refusal=str(error) if is_refused else "")
             else:
                 dumps.forget(self.state, [self._note])
 
@@ -147,24 +155,31 @@ class Dump:
         )
 
     def _report(self, stage: str, counts: Counter[str], done: float | None) -> None:
-        if now_ms() >= self._reporter.heartbeat.seen + 1000:
-            self._reporter.heartbeat.done = done
-            self._reporter.beat(self._counts + counts)
-            self._save(seen=now_ms())
+        self._latest, self._reporter.heartbeat.done = counts, done
         self._show(stage, counts, done)
+
+    def _beat(self, end: int | None) -> Iterator[float]:
+        """From a thread, since the command may be long in one call, as when it uploads files."""
+        with suppress(StoreError):  # the dump itself will meet it, and say so
+            self._reporter.beat(self._counts + self._latest)
+            dumps.save(self.state, replace(self._note, seen=now_ms()))
+        yield 1
 
     def _save(self, **fields: object) -> None:
         self._note = replace(self._note, **fields)
         dumps.save(self.state, self._note)
 
+    def _fill_replicas(self) -> None:
+        since = self.update(lambda release: release).build_ticket
+        for replica in revisions.live_replicas(self.state, self.driver.tuning).values():
+            self._save(stage="fill")
+            replica.fill(self.state.store, since)
+
     def _finish(self) -> None:
         state = self.state
-        since = self.update(lambda release: release).since
-        for replica in revisions.live_replicas(state, self.driver.tuning).values():
-            replica.fill(state.store, since)
         # A rebuild cannot stand in for a `full` that has yet to read its archive.
         release = self.update(
-            lambda r: replace(r, is_stale=False, unfinished="full" * r.is_replaying)
+            lambda r: replace(r, is_stale=False, unfinished="full" if r.is_replaying else "")
         )
         self._reporter.heartbeat.ended = "finished"
         self._reporter.beat(self._counts)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -43,10 +43,13 @@ class Flags(NamedTuple):
     """As a rebuild does. `verify --repair` asks for it."""
 
 
-def full(driver: Driver, folder: str, *flags: Any, **more: Any) -> Counter[str]:
+NO_FLAGS = Flags()
+
+
+def full(driver: Driver, folder: str, flags: Flags = NO_FLAGS) -> Counter[str]:
     """Make the tables what the snapshot, and every change known to be later, give."""
     with open_snapshot(driver, folder) as snapshot:
-        return load(driver, snapshot, Flags(*flags, **more))
+        return load(driver, snapshot, flags)
 
 
 def rebuild(driver: Driver, again: bool = False, mend: bool = True) -> Counter[str]:
@@ -197,7 +200,10 @@ class _Full:
 
 
 def _try_logic(dump: Dump, floors: Mapping[str, bytes]) -> None:
-    """Refuse new logic that fails at once. Other chains read what the dump has yet to write."""
+    """Refuse new logic that fails at once.
+
+    It skips the chains that read layers or unloaded events: the dump has yet to write those.
+    """
     job, before = dump.state.job, dump.before
     if before and before.logic != job.logic and not dump.driver.tuning.error_budget:
         whole = job.inputs if not releases.lacking(before, dump.state.ours) else job.captured

@@ -31,7 +31,7 @@ def id_of(job: Job) -> str:
 
 def history(state: State) -> list[Revision]:
     """The current one comes first."""
-    return (state.stored() or state.ours).revisions
+    return state.release().revisions
 
 
 def save(state: State) -> str:
@@ -55,7 +55,7 @@ def take_over(
     `decide` turns the stored release into ours. It may raise, or return None, to change nothing.
     A revision of the same logic that came after the time `unless_since` stays in place.
     """
-    id, copied = id_of(state.job), live_replicas(state, tuning)
+    id, copies = id_of(state.job), live_replicas(state, tuning)
     known: list[Revision] = []
 
     def change(stored: Release) -> Release:
@@ -63,16 +63,18 @@ def take_over(
             return stored
         owners.take(state.job, state.store)
         save(state)
-        for name in copied.keys() - stored.replicated:
-            copied[name].invalidate()
+        for name in copies.keys() - stored.replicated:
+            copies[name].invalidate()
         known[:] = stored.revisions
         is_newer = known and unless_since and known[0].since > unless_since
         if not (known and (known[0].id == id or (is_newer and stored.logic == release.logic))):
             known.insert(0, Revision(id, now_ms()))
         left = {
-            n: why for n, why in release.rolled_back.items() if n != id and why != release.logic
+            other: logic
+            for other, logic in release.rolled_back.items()
+            if other != id and logic != release.logic
         }
-        return replace(release, revisions=known[:KEPT], replicated=list(copied), rolled_back=left)
+        return replace(release, revisions=known[:KEPT], replicated=list(copies), rolled_back=left)
 
     release = state.update(change)
     for dropped in known[KEPT:]:
@@ -108,7 +110,7 @@ def live_replicas(state: State, tuning: Tuning) -> dict[str, Replica]:
 
 
 def is_superseded(state: State) -> bool:
-    release, id = state.stored() or state.ours, id_of(state.job)
+    release, id = state.release(), id_of(state.job)
     ids = [revision.id for revision in release.revisions]
     return id in (*ids, *release.rolled_back) and id != ids[0]
 

@@ -14,7 +14,7 @@ from tidemill.state.layout import STALL
 from tidemill.state.state import State
 from tidemill.state.values import Stall
 
-FRESH_MS = 5000
+REWRITTEN_WITHIN_MS = 5000
 
 
 class Watchdog:
@@ -56,4 +56,4 @@ class Watchdog:
 
 def stalls(state: State) -> Iterator[Stall]:
     """A process that was killed leaves its row behind, so only fresh ones count."""
-    return (stall for _, stall in state.load(STALL) if stall.seen > now_ms() - FRESH_MS)
+    return (stall for _, stall in state.load(STALL) if stall.seen > now_ms() - REWRITTEN_WITHIN_MS)

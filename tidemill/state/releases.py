@@ -57,9 +57,9 @@ def following(stored: Release, ours: Release, generation: int | None = None) -> 
 
 def without_horizons(release: Release) -> Release:
     """Let expired events in again. Their groups lack members until the dump has built them."""
-    frozen = release.frozen | {name: min(at, now_ms()) for name, at in release.horizons.items()}
+    withdrawn = release.withdrawn | {n: min(at, now_ms()) for n, at in release.horizons.items()}
     groups = [name for name, each in release.shapes.items() if each.group]
-    return replace(release, horizons={}, frozen=frozen, unready=groups)
+    return replace(release, horizons={}, withdrawn=withdrawn, unready=groups)
 
 
 def lacking(stored: Release, ours: Release) -> list[str]:
@@ -101,7 +101,8 @@ def _holds(job: Job) -> list[str]:
         holds.append(f"source {name} from {source.upstream}")
         if source.is_event:
             options = source.options
-            holds += [f"each event of {name}"] * (name in job.mirrored)
+            if name in job.mirrored:
+                holds.append(f"each event of {name}")
             holds.append(
                 f"{name} by {options.time}, with {span_text(options.lateness)} of lateness "
                 f"by {options.arrived or options.time}"

@@ -96,7 +96,7 @@ class RowCodec:
 
     def record(self, row: bytes, cells: Cells) -> Record:
         if (record := self._read(cells)) is None and self._state:
-            release, name = self._state.stored() or self._state.ours, self.table.name
+            release, name = self._state.release(), self.table.name
             shapes = [release.shapes.get(name), *release.earlier_shapes.get(name, ())]
             self._readings[1:] = ((s.layout, Schema(s.fields, ()).types) for s in shapes if s)
             record = self._read(cells)

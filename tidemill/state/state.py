@@ -106,6 +106,10 @@ class State:
     def stored(self) -> Release | None:
         return _release(self.notes())
 
+    def release(self) -> Release:
+        """Return the stored release or, in an empty store, this job's first."""
+        return self.stored() or self.ours
+
     def update(self, change: Callable[[Release], Release]) -> Release:
         """Change the release in one write. In an empty store, `change` gets this job's first one.
 
@@ -165,6 +169,7 @@ class State:
         return View(*limits, layout.TRACING.of(cells), layout.SCRATCH.name in cells, release)
 
     def pin(self, era: int) -> None:
+        """Hold it to an era from before its first view: that in which its worker began."""
         self._era = era
 
     def get_with_view(self, keys: Collection[bytes]) -> tuple[dict[bytes, Cells], View]:

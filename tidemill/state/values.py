@@ -66,7 +66,9 @@ class Release(msgspec.Struct, frozen=True):
     revisions: list[Revision] = []
     """The current one, and then earlier ones."""
     rolled_back: dict[str, str] = {}
-    """The logic of each revision that `publish --restore` has left."""
+    """The logic of each revision that `publish --restore` has left. Empty if just its files
+    are barred, since the one that it went back to has the same logic.
+    """
     shapes: dict[str, Shape] = {}
     earlier_shapes: dict[str, list[Shape]] = {}
     is_stale: bool = False
@@ -79,25 +81,29 @@ class Release(msgspec.Struct, frozen=True):
     """By source, the stamp of its snapshot."""
     snapshot: LogMark = msgspec.field(default_factory=LogMark)
     rewinds: int = 0
+    """How often `full --rewind` has taken a position back."""
     run: int = 0
-    """That of the last dump to take effect."""
-    since: int = 0
-    """A ticket from after that. When the dump ends, every root has been built under a later one."""
+    """The id of the last dump to take effect."""
+    build_ticket: int = 0
+    """Taken once that dump took effect, and before it built any root."""
     unfinished: str = ""
     """The command of that dump, until it ends."""
     is_replaying: bool = False
     """It has yet to take in all of its archive and its polls."""
     has_archive: bool = False
+    """Some dump has replayed events. Until then, expiry may have come too soon."""
     horizons: dict[str, int] = {}
     """By source of events, or `table NAME`, the time before which its rows have expired."""
-    frozen: dict[str, int] = {}
+    withdrawn: dict[str, int] = {}
     """The highest horizons that were taken back. Rows below them may have lost their events."""
 
     @property
     def final(self) -> dict[str, int]:
         """The times below which a row is kept even though nothing stored accounts for it."""
-        names = self.horizons.keys() | self.frozen.keys()
-        return {name: max(self.horizons.get(name, 0), self.frozen.get(name, 0)) for name in names}
+        names = self.horizons.keys() | self.withdrawn.keys()
+        return {
+            name: max(self.horizons.get(name, 0), self.withdrawn.get(name, 0)) for name in names
+        }
 
 
 class DumpNote(msgspec.Struct, frozen=True):

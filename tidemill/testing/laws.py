@@ -57,7 +57,7 @@ def check_source(
 
         for round in (0, 2) if kind.snapshot is not Source.snapshot else ():
             change(round)
-            passes.full(driver, url, allow_deletes=True)
+            passes.full(driver, url, passes.Flags(allow_deletes=True))
             require("a snapshot holds every row, and no others")
         if not kind.feed:
             assert truth, "a source gives a snapshot, changes or both"

@@ -124,7 +124,7 @@ class Firing:
             self._timers[node.name].set(cells, min(quiet.values()))
             expire_again(self._state)
 
-        with lease.or_else(work_out_again):
+        with lease.redo_if_lapsed(work_out_again):
             stored.write(writer, results, lease.ticket, horizons.get(f"table {node.name}", 0))
         return sorted(quiet), later
 

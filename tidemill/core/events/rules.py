@@ -93,7 +93,7 @@ def fire_absence(writer: Writer, rule: Absence, quiet: Mapping[bytes, int], unti
     ]
     writer.counts["alerts"] += len(alerts)
     outbox.post(state, rule.options.send, news)
-    with lease.or_else(partial(writer.fanouts.add_roots, root.name, quiet)):
+    with lease.redo_if_lapsed(partial(writer.fanouts.add_roots, root.name, quiet)):
         writer.propagate(writer.write(table, alerts, lease.ticket))
     recent.note(state, table.name, {row: record[END] for row, (_, record) in found.items()})
 

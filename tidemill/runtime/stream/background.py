@@ -39,7 +39,7 @@ class BackgroundJob:
         if done.done():
             done.result()
 
-    def stop(self) -> None:
+    def close(self) -> None:
         self._stopping = True
         self.wake()
         self._thread.join()

@@ -24,11 +24,11 @@ class Drops:
 
     def __init__(self, state: State) -> None:
         self._state, self._counts, self._is_current = state, Counter[str](), False
-        self._snapshot = (state.stored() or state.ours).snapshot
+        self._snapshot = state.release().snapshot
         self._passed: LogMark | None = None
         """The last snapshot that a change is known to lie beyond."""
         self.latest_ms = 0
-        """As the feed has it."""
+        """When upstream made the last change that was read. The reader sets it."""
         self._lost = 0
         self._alarms: dict[str, tuple[str, int]] = {}
 
@@ -38,7 +38,7 @@ class Drops:
         if sum(new[f"from:{name}"] for name in self._state.job.captured) > new["stale"]:
             self._passed = self._snapshot  # as it was read before these changes were
             self._alarms.pop("stale", None)
-        self._snapshot = (self._state.stored() or self._state.ours).snapshot
+        self._snapshot = self._state.release().snapshot
         if self._is_current and new["stale"] and self._is_suspect():
             at = describe_position(self._snapshot.position, self._state.job.position_kind)
             remedy = "If that position is wrong, run `tidemill full --rewind` with the right one"

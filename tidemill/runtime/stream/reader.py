@@ -80,7 +80,7 @@ class Reader:
 
     def _is_outdated(self) -> bool:
         """A new era of the same logic counts too, since the input may have to be read again."""
-        release = self._state.stored() or self._state.ours
+        release = self._state.release()
         is_renewed = release.era != self._era and release.logic == self._state.job.logic
         return is_renewed or self._has_new_revision()
 
@@ -91,7 +91,7 @@ class Reader:
     def _run_revision(self) -> Generator[int, None, bool]:
         """Read and apply until the input ends (True) or another revision is published (False)."""
         state, is_at_end = self._state, False
-        self._era = (state.stored() or state.ours).era  # before the feed reads its position
+        self._era = state.release().era  # before the feed reads its position
         heartbeat = Heartbeat(input=self._input.name, version=self._revision)
         input = msgspec.structs.replace(self._input, worker=heartbeat.id)
         with closing(feed_class(input)(input, state)) as feed:
@@ -142,7 +142,7 @@ class Reader:
             yield size
         mark()
         worker.end(input, started)
-        return (self._state.stored() or self._state.ours).era == self._era
+        return self._state.release().era == self._era
 
     def _answer_proposal(self, heartbeat: Heartbeat) -> None:
         """Tell `publish` if its revision loads on this machine. A subprocess tries to load it."""

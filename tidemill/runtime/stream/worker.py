@@ -127,7 +127,7 @@ class Worker:
         except BaseException as error:
             self._buffer.fail(error)
         for job in *self._background, self._fanouts:
-            job.stop()
+            job.close()
         if self._pool:
             self._pool.close()
         self._watchdog.close()

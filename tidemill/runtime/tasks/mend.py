@@ -1,7 +1,8 @@
-"""The tasks by which a rebuild removes whatever no root accounts for.
+"""The tasks by which a rebuild fills in what state lacks, and removes what no root accounts for.
 
 `since` is a ticket from before the build pass. So what still has an older one is left over, and a
-removal under it loses to anything that a live stream has written meanwhile.
+removal under it loses to anything that a live stream has written meanwhile. Index copies have no
+ticket, and are compared with their mirror.
 """
 
 import zlib
@@ -148,8 +149,10 @@ class FillGroups(Range, frozen=True, tag="FillGroups"):
     They are the ones without a row, and frozen ones whose events an archive has brought back.
     """
 
+    table: str
+
     def run(self, writer: Writer) -> Iterator[None]:
-        state, table = writer.state, writer.state.job.tables[self.source]
+        state, table = writer.state, writer.state.job.tables[self.table]
         codec, final = RowCodec(table), state.view().release.final
         start, stop = (CLAIM.join(table.name, e[MIRROR.key]) for e in (self.start, self.stop))
         for page in state.pages(start, stop, writer.context.tuning.page_rows):
@@ -233,4 +236,6 @@ def _sum_up(writer: Writer, table: Table, keys: Iterable[bytes]) -> None:
 
 def _in_time(writer: Writer) -> AbstractContextManager[None]:
     """A task that was suspended for a lease cannot know what it has undone."""
-    return Lease(writer.context).or_else(lambda: writer.state.note(DOUBT, writer.state.ticket()))
+    return Lease(writer.context).redo_if_lapsed(
+        lambda: writer.state.note(DOUBT, writer.state.ticket())
+    )
