@@ -17,9 +17,16 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     """Server tests are left out or run, never skipped: a missing server is a failure."""
     unwanted = {name for name in ("services", "slow") if not config.getoption(name)}
-    left_out = [item for item in items if unwanted & {mark.name for mark in item.iter_markers()}]
+    left_out = [item for item in items if unwanted & _marks(item)]
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if item not in left_out]
+
+
+def _marks(item):
+    """Spark and Hadoop start slowly even in their local modes, so they count as servers."""
+    values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    is_engine = any(value in ("spark", "hadoop") for value in values)
+    return {mark.name for mark in item.iter_markers()} | ({"services"} if is_engine else set())
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ from tidemill import web
 from tidemill.model.errors import StoreError, TidemillError
 from tidemill.model.job import Job
 from tidemill.model.settings import Tuning, expand, without_secrets
+from tidemill.model.times import now_ms
 from tidemill.operations import metrics, status
 from tidemill.runtime import revisions
 from tidemill.state.state import State
@@ -42,7 +43,7 @@ class Service:
             location = f"{base}?{urlencode(IMPATIENT | dict(parse_qsl(options)))}"
         self.state, self._max_lag_s = State(job, open_store(location)), max_lag_s
         self.tuning, self._revision = tuning, revisions.id_of(job) if tuning.live else ""
-        self.latest: tuple[status.Status, list[Heartbeat]] = status.Status(job.name), []
+        self.latest: tuple[status.Status, list[Heartbeat]] = status.Status(job.name, now_ms()), []
         self.history: deque[Sample] = deque(maxlen=HISTORY_S // SAMPLE_S)
         self.trouble = ""
         self._stop, self._threads = threading.Event(), list[threading.Thread]()
