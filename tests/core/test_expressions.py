@@ -71,6 +71,12 @@ def test_a_filter_that_passed_a_null_still_does_and_check_says_so(tmp_path):
         ("count(id % p == 0)", "1"),
         ("most(at if p > 0 else None)", "2020-01-02 00:00:00+00:00"),
         ("least(name.upper())", "A"),
+        ("count(not (p > 0 or g - 1))", "1"),
+        ("count(not (p > 0 and g - 1))", "3"),
+        ("distinct(f'{name:>3}')", "2"),
+        ("distinct('%s-%s' % (name, g))", "2"),
+        ("count(any(each in name for each in 'ab'))", "1"),
+        ("sum(max([p, g]))", "2"),
     ],
 )
 def test_a_total_of_an_expression(tmp_path, value, expected):
@@ -79,8 +85,14 @@ def test_a_total_of_an_expression(tmp_path, value, expected):
 
 
 @pytest.mark.parametrize(
-    "mistake", [{"test": "at > '2020-01-01'"}, {"test": "name + 1"}, {"value": "count(name > 0)"}]
+    "mistake",
+    [
+        {"test": "at > '2020-01-01'"},
+        {"test": "name + 1"},
+        {"test": "p.lower()"},
+        {"value": "count(name > 0)"},
+    ],
 )
 def test_check_finds_an_operation_on_the_wrong_types(tmp_path, mistake):
-    with pytest.raises(TidemillError, match=r"cannot be (compared|combined) with"):
+    with pytest.raises(TidemillError, match=r"cannot be (compared|combined) with|has no 'lower'"):
         load_job(job(tmp_path, **mistake))

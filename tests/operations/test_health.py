@@ -3,15 +3,29 @@
 import os
 import resource
 import signal
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 
 from tests.support import till
-from tests.support.helpers import eventually, full, run, running, status, stream, streaming, write
+from tests.support.helpers import (
+    copying,
+    eventually,
+    full,
+    run,
+    running,
+    status,
+    stream,
+    streaming,
+    table,
+    write,
+)
 from tests.support.till import log, payment, snapshot
 from tidemill import TidemillError, Worker, load_job
+from tidemill.stores import open_store
 
 OWN_STEP = "use: compute, input: payment, set: {cents: cents * 1}", 'use: "steps:f", input: payment'
 IN_A_WRITE = """
@@ -113,3 +127,31 @@ def test_what_mysql_cannot_read_is_refused_before_it_connects(job, embedded, tmp
     events = till.job(tmp_path / "events", ("key: id", "id: id, time: cents"))
     with pytest.raises(TidemillError, match="payment is a source of events"):
         full(events, str(tmp_path / "other"), url)
+
+
+def test_a_killed_worker_is_not_replaced_by_one_on_another_input(job, embedded, tmp_path, later):
+    with streaming(job, embedded, log(tmp_path / "quiet", 50)) as process:
+        os.killpg(process.pid, signal.SIGKILL)
+    stream(job, embedded, log(tmp_path / "other", 60, payment(2)))
+    later(20)
+    assert status(job, embedded).problems[0].endswith("has stopped reporting")
+
+
+def test_a_poll_outlives_a_row_from_the_future_and_reports_its_failure(embedded, tmp_path):
+    query = "select * from t where at >= :cursor"
+    poll = f"poll: {{url: 'sqlite:///{tmp_path}/db', query: '{query}', cursor: at, every: 100ms}}"
+    job = copying(tmp_path, "{id: int, at: timestamp}", source=poll)
+    with closing(sqlite3.connect(tmp_path / "db", isolation_level=None)) as db:
+        db.executescript("create table t (id, at); insert into t values (1, '2962-01-01')")
+        full(job, embedded, "")
+        with open_store(embedded) as store, Worker(load_job(job), store):
+            db.execute("insert into t values (2, '2020-01-01')")
+            eventually(lambda: len(table(job, embedded)) == 2)
+            db.execute("alter table t rename to other")
+            assert "no such table" in eventually(lambda: status(job, embedded).problems)[0]
+            before = status(job, embedded).versions
+            with pytest.raises(TidemillError, match="no such table"):
+                full(copying(tmp_path / "new", "{id: int, at: date}", source=poll), embedded, "")
+            assert status(job, embedded).versions == before
+            db.execute("alter table other rename to t")
+            eventually(lambda: not status(job, embedded).problems)

@@ -201,3 +201,9 @@ def test_a_dump_whose_engine_fails_is_not_taken_for_a_refused_one(embedded, tmp_
         each.container.run = fail
         passes.full(each, str(tmp_path / "first"), passes.Flags("log.000001:9"))
     assert status(job, embedded).problems == ["a full stopped in its load pass: run it again"]
+
+
+def test_a_table_with_rows_and_no_owner_is_not_taken(store, embedded, tmp_path):
+    store.replace("paid", {b"1": {b"id": b"1"}}, store.ticket("older.state"))
+    with pytest.raises(TidemillError, match="paid has rows of another job"):
+        dumped(tmp_path, embedded)

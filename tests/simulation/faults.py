@@ -9,7 +9,7 @@ FAULTS = {
         ("runtime/stream/reader.py", "min(at, now_ms())", "at"),
         ("core/events/expiry.py", "limit = min(limit, now_ms())", ""),
     ],
-    "archive-after-stream": [("runtime/passes.py", "or not before.has_archive", "")],
+    "archive-after-stream": [("runtime/passes.py", "or is_first", "")],
     "pruned-member": [("core/trees.py", "        if gone:", "        if False:")],
     "late-member": [("core/lease.py", "if self._has_lapsed():", "if False:")],
     "half-made-total": [("state/releases.py", "if s.group and not has_members(", "if False and (")],
@@ -41,7 +41,7 @@ FAULTS = {
         ("runtime/stream/reader.py", "return is_renewed or ", "return "),
     ],
     "position-ahead": [("runtime/guards.py", "    if ahead_of:", "    if False:")],
-    "shared-table": [("state/owners.py", "if owner not in (None, job.name):", "if False:")],
+    "shared-table": [("state/owners.py", "!= job.name:", "is None:")],
     "ticket-as-time": [
         (
             "runtime/dump.py",

@@ -64,6 +64,8 @@ class Feed:
         self.counts: Counter[str] = Counter()
         self.carried: set[str] = set()
         """The sources that it has given changes of."""
+        self.trouble = ""
+        """While it waits for its input to come back, why. `status` is then unhealthy."""
         self.latest_ms = 0
         """When the last change that it gave was made upstream, if that is known."""
         self._decoder = Decoder(state.job, input.format, state.job.epoch)

@@ -79,8 +79,8 @@ def reject_row(context: Context, table: Table, key: bytes, ticket: int, error: E
 
 def is_frozen(table: Table, key: bytes, horizons: Mapping[str, int]) -> bool:
     """A period below the horizon has lost its events, so its row stays as it is."""
-    horizon = horizons.get(table.root.origin or "") if table.group and table.group.every else None
-    return horizon is not None and to_ms(table.key.decode(key)[-1]) < horizon
+    first_live = table.frozen_before(horizons)
+    return first_live is not None and to_ms(table.key.decode(key)[-1]) < first_live
 
 
 def member_id(root: bytes) -> bytes:

@@ -12,7 +12,7 @@ import msgspec
 from tidemill.formats.message import RowChange
 from tidemill.model.change import Change, split_version
 from tidemill.model.errors import InputError
-from tidemill.model.times import AHEAD_MS, UNITS, is_future, now_ms, time_text
+from tidemill.model.times import AHEAD_MS, is_future, now_ms, time_text
 from tidemill.state.layout import END_MARK, LOG_MARK
 from tidemill.state.state import State
 from tidemill.state.values import LogMark
@@ -50,7 +50,7 @@ class Restarts:
         """Say False for a change from an earlier epoch, which a snapshot has since replaced."""
         high, position = self._high, split_version(made.version).position
         if self._state.job.position_kind == "time":
-            if position[0] > self._now + UNITS["d"]:
+            if position[0] > self._now + AHEAD_MS:
                 when = time_text(position[0])
                 raise InputError(f"its time, {when}, is in the future: it would beat all others")
             high.position = max(high.position, position)

@@ -193,6 +193,8 @@ class Tables(Mapping[str, SourceSchema | None]):
         named = {name for text in spec.values.values() for name in Expression(text).names}
         reads = tuple(field for field in root.types if field in named)
         group = Group(tag(spec), values.summary, summary, values.merge, values.finish, every, reads)
+        if every and (root.options.time in (None, time) or time == root.options.arrived):
+            group = replace(group, freezes_with=root.origin or "")
         fields = {field: root.types.get(field, "timestamp") for field in spec.by}
         fields |= {"start": "timestamp"} if every else {}
         start = "start" if every else None

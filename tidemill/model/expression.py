@@ -6,7 +6,7 @@ import symtable
 from collections.abc import Callable, Mapping
 from datetime import date, datetime, timedelta
 from decimal import Decimal
-from functools import cache
+from functools import cache, partial
 from itertools import count
 from typing import Annotated, Any
 
@@ -15,6 +15,7 @@ from pydantic import AfterValidator
 _BUILTINS = "abs all any bool dict float int len list max min round set sorted str sum zip"
 FUNCTIONS = {name: getattr(builtins, name) for name in _BUILTINS.split()}
 FUNCTIONS |= {"Decimal": Decimal, "date": date, "datetime": datetime, "timedelta": timedelta}
+COLLECTIONS = ast.List, ast.Tuple, ast.Set, ast.comprehension
 
 
 def parse(text: str) -> ast.expr:
@@ -43,6 +44,20 @@ class Expression:
         self.of: Callable[[Mapping[str, Any]], Any] = eval(
             f"lambda record: function({fields})", {"function": function}
         )
+        if null_safe and any(isinstance(node, COLLECTIONS) for node in ast.walk(parse(text))):
+            self.of = partial(_null_if_failing_on_one, self.of, self.names)
+
+
+def _null_if_failing_on_one(
+    of: Callable[[Mapping[str, Any]], Any], names: list[str], record: Mapping[str, Any]
+) -> Any:
+    """For a null within a list or a comprehension, where `_NullSafe` cannot test for it."""
+    try:
+        return of(record)
+    except (TypeError, AttributeError):
+        if any(record[name] is None for name in names):
+            return None
+        raise
 
 
 @cache
@@ -81,15 +96,19 @@ class _NullSafe(ast.NodeTransformer):
     def generic_visit(self, node: ast.AST) -> ast.AST:
         if isinstance(node, ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp):
             return node  # in which Python allows no :=
-        is_logic = isinstance(node, ast.BoolOp) and _is_test(node)
+        if isinstance(node, ast.FormattedValue):  # whose format is text, and no expression
+            node.value = self.visit(node.value)
+            return node
+        is_logic = isinstance(node, ast.BoolOp) and _is_logic(node)
         super().generic_visit(node)
         if is_logic and isinstance(node, ast.BoolOp):
-            final, names = isinstance(node.op, ast.Or), [next(self._names) for _ in node.values]
-            pairs = zip(names, map(ast.unparse, node.values), strict=True)
-            decided = " or ".join(f"({name} := ({text})) is {final}" for name, text in pairs)
-            return parse(
-                f"{final} if {decided} else None if None in [{', '.join(names)}] else {not final}"
+            names = [next(self._names) for _ in node.values]
+            decides = "" if isinstance(node.op, ast.Or) else " is not None and not {0}"
+            choices = (
+                f"{name} if ({name} := ({ast.unparse(value)})){decides.format(name)} else "
+                for name, value in zip(names, node.values, strict=True)
             )
+            return parse(f"{''.join(choices)}None if None in [{', '.join(names)}] else {names[-1]}")
         tests: list[str] = []
 
         def guard(operand: ast.expr, test: str = "{} is None") -> ast.expr:
@@ -103,6 +122,8 @@ class _NullSafe(ast.NodeTransformer):
             ) or _is_none(right):
                 node.ops = [ast.Is() if isinstance(op, ast.Eq) else ast.IsNot()]
             case ast.BinOp(op=ast.Mod()):
+                if isinstance(values := node.right, ast.Tuple):
+                    values.elts = list(map(guard, values.elts))
                 node.left, node.right = guard(node.left), guard(node.right)
                 left_name, right_name = map(ast.unparse, (node.left, node.right))
                 # On text it formats, and a zero is as good as any number.
@@ -112,6 +133,10 @@ class _NullSafe(ast.NodeTransformer):
                 node.left, node.right = guard(node.left), guard(node.right, "{} in (None, 0)")
             case ast.BinOp():
                 node.left, node.right = guard(node.left), guard(node.right)
+            case ast.JoinedStr(parts):
+                for part in parts:
+                    if isinstance(part, ast.FormattedValue):
+                        part.value = guard(part.value)
             case ast.UnaryOp():
                 node.operand = guard(node.operand)
             case ast.Compare(ops=[op, *_]) if not isinstance(op, ast.Is | ast.IsNot):
@@ -128,10 +153,14 @@ def _is_none(node: ast.AST) -> bool:
     return isinstance(node, ast.Constant) and node.value is None
 
 
+def _is_logic(node: ast.BoolOp) -> bool:
+    """Beside a test, `and` and `or` have three values. `a or 0` keeps its meaning."""
+    return any(map(_is_test, node.values)) and not isinstance(node.values[-1], ast.Constant)
+
+
 def _is_test(node: ast.expr) -> bool:
-    """Between tests, `and` and `or` have three values. Elsewhere `a or 0` keeps its meaning."""
     if isinstance(node, ast.BoolOp):
-        return all(map(_is_test, node.values))
+        return _is_logic(node)
     return isinstance(node, ast.Compare) or isinstance(getattr(node, "op", None), ast.Not)
 
 

@@ -55,6 +55,9 @@ def check_types(tree: ast.expr, types: Types) -> None:
             for op, sides in zip(node.ops, pairwise([node.left, *node.comparators]), strict=True):
                 if isinstance(op, ast.Lt | ast.LtE | ast.Gt | ast.GtE):
                     _check_alike(sides, types, "compared with")
+        elif isinstance(node, ast.Attribute) and (kind := type_of(node.value, types)):
+            if isinstance(kind.python, type) and not hasattr(kind.python, node.attr):
+                raise ValueError(f"{ast.unparse(node.value)} ({kind.name}) has no {node.attr!r}")
         elif isinstance(node, ast.BinOp):
             kinds = [type_of(side, types) for side in (node.left, node.right)]
             if {kind.python for kind in kinds if kind} == {Decimal, float}:

@@ -92,6 +92,8 @@ class Group:
     """Set if the last field of the key is the start of a period."""
     reads: tuple[str, ...] = ()
     """The fields of the root that a total's expressions read."""
+    freezes_with: str = ""
+    """If its periods go by the time of some events, their source. It outlives them."""
 
 
 class Expiry(NamedTuple):
@@ -131,6 +133,13 @@ class Table(Schema):
         self.expiry = expiry
         self.entry = entry
         """Set for a `newest` table: the fields of each record in its list."""
+
+    def frozen_before(self, horizons: Mapping[str, int]) -> int | None:
+        """Return the start of the first period that may still have events, or None if all may."""
+        group = self.group
+        if not (group and group.every and (horizon := horizons.get(group.freezes_with))):
+            return None
+        return horizon - horizon % group.every
 
     @cached_property
     def as_source(self) -> SourceSchema:

@@ -135,9 +135,8 @@ class _Working:
         self._note(f"Rows of {table.root.name} that count in it: {len(members):,}{shown}.")
         if next(pages, None):
             return self._note(f"Only {MAX_SCANNED:,} were searched: `tidemill verify` checks all.")
-        if group.every and to_ms(self._values[-1]) < self._view.horizons.get(
-            table.root.origin or "", 0
-        ):
+        first_live = table.frozen_before(self._view.horizons)
+        if first_live is not None and to_ms(self._values[-1]) < first_live:
             return self._note("The events of its period have expired, so it stays as it is.")
         return self._cells(group.finish(group.merge(list(members.values()))) if members else None)
 

@@ -55,7 +55,7 @@ def publish(state: State, tuning: Tuning, restores: bool = False) -> tuple[str, 
         return replace(release, rolled_back=marks)
 
     decide(before)
-    owners.check(state.job, state.store)
+    owners.check(state.job, state.store, before)
     revisions.save(state)
     try:
         # From the stored copy, as workers will, so that a file that is not in `files` is missed.

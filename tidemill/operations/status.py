@@ -38,6 +38,7 @@ class Process(msgspec.Struct):
     buffer: float
     hot_keys: list[str]
     dropping: str
+    troubles: list[str]
 
 
 class Partition(msgspec.Struct):
@@ -167,7 +168,10 @@ def _current(found: list[Heartbeat]) -> list[Heartbeat]:
     def is_replaced(gone: Heartbeat) -> bool:
         later = [each for each in readers if each.started > gone.seen]
         carried = {name for each in later for name in each.sources}
-        return gone.input in inputs or (bool(later) and carried.issuperset(gone.sources))
+        # One that opened its input and read nothing may have been the only reader of any source.
+        is_known = gone.sources or not gone.places or gone.ended == "finished"
+        is_covered = bool(later and is_known) and carried.issuperset(gone.sources)
+        return gone.input in inputs or is_covered or gone.input in {each.input for each in later}
 
     return [each for each in found if each.is_alive or each.id == DUMP or not is_replaced(each)]
 
@@ -186,6 +190,7 @@ def _worker(heartbeat: Heartbeat) -> Process:
         heartbeat.buffer,
         heartbeat.hot_keys,
         heartbeat.dropping,
+        heartbeat.troubles if heartbeat.is_alive else [],
     )
 
 
@@ -248,6 +253,7 @@ def _work_problems(status: Status, max_lag_s: float) -> Iterable[str]:
             yield f"no worker follows {worker.input or 'the polls'}: {who} was stopped"
         elif worker.state == "alive" and worker.dropping:
             yield f"the stream drops all that it reads from {worker.input}: {worker.dropping}"
+        yield from worker.troubles
     for stall in status.stalls:
         on = f"on {stall.record}" if stall.record else "in one call"
         yield f"step {stall.step} has been {on} for {stall.seconds:,} s ({stall.process})"
@@ -274,7 +280,7 @@ def _state_problems(state: State, status: Status, release: Release | None) -> It
         yield "a time in the future has made all events expire: run `tidemill full --rewind`"
     try:
         state.check(release)
-        owners.check(state.job, state.store)
+        owners.check(state.job, state.store, release)
     except TidemillError as error:
         yield str(error)
 

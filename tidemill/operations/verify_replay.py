@@ -102,7 +102,7 @@ class ReplayVerification(Verification):
                     WINDOW.join(name), lambda cells: {TICKETED.join(b"", 0): cells[max(cells)]}
                 )
         for table in live.job.tables.values() if view.horizons else ():
-            if table.group and table.group.every:
+            if table.group and table.group.freezes_with:
                 for page in live.store.pages(table.name):
                     frozen = {
                         r: c for r, c in page.items() if self._is_past(table, c, view.horizons)
@@ -157,10 +157,8 @@ class ReplayVerification(Verification):
         if table.name in job.nodes:
             latest = max((horizons.get(name, 0) for name in job.events), default=0)
             return 0 < _time(table, cells, END) <= (latest and latest + _reach(job, table.name))
-        is_frozen = table.group and table.group.every and table.root.origin in horizons
-        return bool(
-            is_frozen and 0 < _time(table, cells, "start") < horizons[table.root.origin or ""]
-        )
+        first_live = table.frozen_before(horizons)
+        return first_live is not None and 0 < _time(table, cells, "start") < first_live
 
     def _repair(self) -> None:
         if self.input:

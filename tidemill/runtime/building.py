@@ -42,6 +42,9 @@ def build(dump: Dump, release: Release, mends: bool, loaded: Collection[str] = (
     if mends:
         windowed = [name for name in job.nodes if name in job.tables]
         dump.do("mend", [mend.SweepWindows(name, release.build_ticket) for name in windowed])
+        written = {step.table for chain in job.chains.values() for step in chain.steps}
+        late = {f"{name}_late" for name in job.inputs} & job.tables.keys() - written - {*windowed}
+        dump.do("mend", [mend.SweepLate(name, release.build_ticket) for name in sorted(late)])
         _end_doubt(dump, release.build_ticket)
     return counts + _expire(dump) if keeps(job) else counts
 

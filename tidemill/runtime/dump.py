@@ -5,6 +5,7 @@ After its guards it takes effect, in one write of the release. Then it builds th
 """
 
 import hashlib
+import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
@@ -26,6 +27,8 @@ from tidemill.state.mirror import ROWS_PER_CUT, Mirror
 from tidemill.state.values import DumpNote, Heartbeat, Release
 from tidemill.state.watermarks import Watermarks
 
+log = logging.getLogger("tidemill")
+
 
 class Dump:
     """Use it in a `with` block. It carries on an unfinished one that had the same job and input."""
@@ -40,6 +43,8 @@ class Dump:
         self.before = state.stored()
         """The release as this command found it."""
         self._check_job(self.before or state.ours)
+        if revisions.is_superseded(state):
+            log.warning("these are the files of an earlier version, which now replaces the store's")
         parts = command, state.job.logic, state.ours.holds, input
         signature = hashlib.sha256(msgspec.json.encode(parts)).hexdigest()
         same = (note for note in dumps.notes(state) if note.signature == signature)
@@ -135,7 +140,7 @@ class Dump:
 
     def _check_job(self, stored: Release) -> None:
         releases.check_keys(stored, self.state.ours)
-        owners.check(self.state.job, self.state.store)
+        owners.check(self.state.job, self.state.store, self.before)
         if not self._again:
             revisions.check_not_rolled_back(self.state.job, stored)
 

@@ -87,6 +87,8 @@ def load(driver: Driver, snapshot: Snapshot, flags: Flags) -> Counter[str]:
             guards.check_floor(driver.state, position)
         if not (dump.is_in_effect or flags.allow_gap or (snapshot.is_copy and not flags.as_of)):
             guards.check_gap(driver.state, position)
+        if dump.before and not flags.allow_deletes:
+            releases.check_keeps(dump.before, driver.state.ours)
         try:
             return _Full(dump, driver.parts(snapshot), position, flags).run(snapshot.manifest())
         except StepError as error:
@@ -113,6 +115,7 @@ class _Full:
         if not dump.is_in_effect:
             guards.check_counts(job.captured, counts, manifest, self._flags.allow_deletes)
             _try_logic(dump, self._state.floors() | dict.fromkeys(job.captured, stamp))
+            self._try_polls()
 
         dump.take_effect(lambda stored: self._following(stored, stamp, revives))
 
@@ -130,8 +133,10 @@ class _Full:
         """Read the archive through. Say if it is to bring back events that have expired.
 
         A first archive does: a stream that began without it knew too little to let any expire.
+        So does the first after `keep` has grown, or a total by period was added.
         """
-        may_revive = self._flags.rewind or not before.has_archive
+        is_first = not releases.following(before, self._state.ours).has_archive
+        may_revive = self._flags.rewind or is_first
         horizons = before.horizons if may_revive else {}
         # In an empty store there is nothing to keep from harm, so only a count needs it.
         parts = [part for part in self._archive if self._dump.before or part.source in manifest]
@@ -168,12 +173,19 @@ class _Full:
             # Workers wait until the mirrors hold all that they read.
             holds=release.holds if is_replaying else ours.holds,
             is_replaying=is_replaying,
-            has_archive=stored.has_archive or bool(self._archive),
+            has_archive=release.has_archive or bool(self._archive),
             floors=stored.floors | dict.fromkeys(self._job.captured, stamp),
             # No change that was made after the dump began can rightly lie before the snapshot.
             snapshot=LogMark(self._position, self._dump.started + AHEAD_MS),
             rewinds=stored.rewinds + self._flags.rewind,
         )
+
+    def _try_polls(self) -> None:
+        if self._polled and self._dump.before:
+            tuning = self._dump.driver.tuning
+            with closing(Writer(self._job, self._state.store, tuning)) as writer:
+                for source in self._polled:
+                    Poller(writer, source).probe()
 
     def _poll(self) -> Counter[str]:
         driver, quiet_until = self._dump.driver, self._dump.quiet_until

@@ -61,7 +61,7 @@ def take_over(
     def change(stored: Release) -> Release:
         if not (release := decide(stored)):
             return stored
-        owners.take(state.job, state.store)
+        owners.take(state.job, state.store, state.stored())
         save(state)
         for name in copies.keys() - stored.replicated:
             copies[name].invalidate()

@@ -46,6 +46,7 @@ Mending = (
     | mend.SweepGroups
     | mend.FillGroups
     | mend.SweepWindows
+    | mend.SweepLate
 )
 _decode_task = msgspec.json.Decoder(Loading | Building | Mending | CheckRoots | CheckRows).decode
 

@@ -9,17 +9,21 @@ from tidemill.model.errors import NeedsDump, TidemillError
 from tidemill.model.job import Job, Log
 from tidemill.model.records import pack
 from tidemill.model.schemas import Table
-from tidemill.model.times import now_ms, span_text
+from tidemill.model.times import END_OF_TIME, now_ms, span_text
 from tidemill.state.values import Release, Shape
 
 REMEDIES = {"`versions`": "raise `epoch`", "`shards`": "put it back"}
 SHAPES_KEPT = 10
+PERIODS = "the key of the frozen rows of"
+KEEP_MAY_FALL_BY = 100
+"""More is likely a slip of the unit, as 3m for 3d."""
 
 
 def first(job: Job) -> Release:
     """Return the release that this job would have in an empty store."""
     shapes = {name: shape(table) for name, table in job.tables.items()}
-    return Release(job.logic, job.epoch, _holds(job), _keys(job), shapes=shapes)
+    keeps = {name: source.options.keep or END_OF_TIME for name, source in job.events.items()}
+    return Release(job.logic, job.epoch, _holds(job), _keys(job), shapes=shapes, keeps=keeps)
 
 
 def following(stored: Release, ours: Release, generation: int | None = None) -> Release:
@@ -28,6 +32,8 @@ def following(stored: Release, ours: Release, generation: int | None = None) -> 
     generation = stored.generation if generation is None else generation
     holds = [need for need in ours.holds if need in stored.holds]
     release = replace(stored, holds=holds, keys=stored.keys | ours.keys, shapes=ours.shapes)
+    has_archive = stored.has_archive and not _wants_expired(stored, ours)
+    release = replace(release, keeps=ours.keeps, has_archive=has_archive)
     if (stored.logic, stored.generation) == (ours.logic, generation):
         return release
 
@@ -55,11 +61,22 @@ def following(stored: Release, ours: Release, generation: int | None = None) -> 
     )
 
 
+def _wants_expired(stored: Release, ours: Release) -> bool:
+    """A longer `keep`, or a new total by period, may have a use for events that have expired."""
+    is_longer = any(keep > stored.keeps.get(name, keep) for name, keep in ours.keeps.items())
+    periods = {what for what in ours.keys if what.startswith(PERIODS)}
+    return is_longer or bool(stored.shapes and periods - stored.keys.keys())
+
+
 def without_horizons(release: Release) -> Release:
     """Let expired events in again. Their groups lack members until the dump has built them."""
     withdrawn = release.withdrawn | {n: min(at, now_ms()) for n, at in release.horizons.items()}
     groups = [name for name, each in release.shapes.items() if each.group]
     return replace(release, horizons={}, withdrawn=withdrawn, unready=groups)
+
+
+def has_had_table(release: Release, name: str) -> bool:
+    return f"the key of table {name}" in release.keys
 
 
 def lacking(stored: Release, ours: Release) -> list[str]:
@@ -73,6 +90,16 @@ def check_mirrors(stored: Release, ours: Release) -> None:
         more = f" and {len(needs) - 3} more" if len(needs) > 3 else ""
         what = ", ".join(needs[:3]) + more
         raise NeedsDump(f"the store does not hold {what}: run `tidemill full` first")
+    check_keeps(stored, ours)
+
+
+def check_keeps(stored: Release, ours: Release) -> None:
+    for name, keep in ours.keeps.items():
+        if keep * KEEP_MAY_FALL_BY < (before := stored.keeps.get(name, keep)) < END_OF_TIME:
+            raise NeedsDump(
+                f"the `keep` of {name} falls from {span_text(before)} to {span_text(keep)}, which "
+                "deletes nearly all of its events: if so, run `tidemill full --allow-deletes`"
+            )
 
 
 def check_keys(stored: Release, ours: Release) -> None:
@@ -124,6 +151,17 @@ def _keys(job: Job) -> dict[str, str]:
         classes = _listed(kind.__name__ for kind in table.key.classes)
         salt = f" with salt {table.salt}" if table.salt else ""
         keys[f"the key of table {name}"] = f"{classes} per {table.root.name}{salt}"
+        group = table.group
+        if (
+            group
+            and group.every
+            and group.freezes_with
+            and job.events[group.freezes_with].options.keep
+        ):
+            # No rebuild can make them again under another.
+            keys[f"{PERIODS} {name}"] = (
+                f"{_listed(table.key.fields)} every {span_text(group.every)}"
+            )
     return keys
 
 

@@ -143,7 +143,7 @@ class State:
 
         def joined(stored: Release) -> Release:
             self.check(stored)
-            owners.take(self.job, self.store)
+            owners.take(self.job, self.store, self.stored())
             return replace(stored, shapes=self.ours.shapes)
 
         self.update(joined)

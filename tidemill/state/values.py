@@ -91,7 +91,9 @@ class Release(msgspec.Struct, frozen=True):
     is_replaying: bool = False
     """It has yet to take in all of its archive and its polls."""
     has_archive: bool = False
-    """Some dump has replayed events. Until then, expiry may have come too soon."""
+    """A dump has replayed events for these totals and this `keep`. If not, some may be lacking."""
+    keeps: dict[str, int] = {}
+    """By source of events, its `keep`, or the end of time."""
     horizons: dict[str, int] = {}
     """By source of events, or `table NAME`, the time before which its rows have expired."""
     withdrawn: dict[str, int] = {}
@@ -234,6 +236,8 @@ class Heartbeat(msgspec.Struct):
     """The part of a dump's pass."""
     dropping: str = ""
     """Why nothing that it has read of late reaches a table, if that is so."""
+    troubles: list[str] = []
+    """What it cannot read just now, and keeps trying to."""
 
     @property
     def is_alive(self) -> bool:

@@ -24,6 +24,8 @@ from tidemill.state.values import FilePosition
 
 IDLE_S = 0.02
 CHECKED_BYTES = 1024
+ROTATION_MS = 10_000
+"""How long a followed file may be missing before that counts as trouble."""
 
 log = logging.getLogger("tidemill")
 
@@ -135,6 +137,7 @@ class FileFeed(Feed):
             raise InputError(f"{self._path}: no such file or folder")
         self._tails: dict[Path, Tail] = {}
         self._listed: list[Tail] = []
+        self._seen = now_ms()
 
     def progress(self) -> dict[str, int]:
         return {"": min((self._times.get(str(t.path), 0) for t in self._listed), default=0)}
@@ -145,6 +148,8 @@ class FileFeed(Feed):
     def read(self, limit: int) -> Batch | None:
         try:
             now, self._listed = now_ms(), self._list()
+            self._seen = now if self._path.exists() else self._seen
+            self.trouble = f"{self._path} has gone" if now > self._seen + ROTATION_MS else ""
             for tail in self._listed:
                 if lines := tail.read(limit):
                     messages = [each for each in lines if each.data.strip(b" \t\r\n\xef\xbb\xbf")]

@@ -159,8 +159,8 @@ def _tidy(writer: Writer, horizons: Mapping[str, int], before: int) -> Iterator[
 
 def _dead_ranges(job: Job, horizons: Mapping[str, int]) -> Iterator[tuple[bytes, bytes]]:
     for table in job.tables.values():
-        if table.group and table.group.every and table.root.origin in horizons:
-            yield tree_prefix(table), tree_prefix(table, horizons[table.root.origin or ""])
+        if (first_live := table.frozen_before(horizons)) is not None:
+            yield tree_prefix(table), tree_prefix(table, first_live)
     for node in job.nodes.values():
         # A window that ends above the horizon may yet be worked out again, with all it reads.
         backs = [b for each in job.nodes.values() for name, b in each.reads if name == node.name]

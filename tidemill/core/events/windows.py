@@ -157,6 +157,8 @@ def _grouped(node: Window, events: list[Record], shard: int, shards: int) -> dic
         name = event[fields[0]] if len(fields) == 1 else tuple(event[field] for field in fields)
         if (earlier := first.setdefault(name, event)) != event:
             first[name] = min(earlier, event, key=source.rank)
+    if source.options.arrived:  # the log may be from a time when `lateness` was longer
+        first = {name: event for name, event in first.items() if not source.is_late(event)}
     groups: dict[bytes, list[Record]] = defaultdict(list)
     for event in filter(node.where.of, first.values()) if node.where else first.values():
         for key in node.log.keys(event):

@@ -22,7 +22,7 @@ from tidemill.model.errors import InputError, TidemillError
 from tidemill.model.records import convert
 from tidemill.model.schemas import SourceSchema
 from tidemill.model.settings import expand, section, without_secrets
-from tidemill.model.times import now_ms
+from tidemill.model.times import now_ms, to_ms
 from tidemill.state.layout import CURSOR, MIRROR, POLL, POLLED_BY
 from tidemill.state.values import RecordLetter
 from tidemill.state.watermarks import Watermarks
@@ -46,6 +46,8 @@ class Poller:
         self._name = f"the poll of {source.name}"
         self._watermarks = Watermarks(writer.state)
         self._row = POLL.join(writer.state.reader_id(), "poll", source.name)
+        self.trouble = ""
+        """Why the last poll failed, if it did."""
         self._id, self._due = os.urandom(8), 0.0
         self._seen: dict[bytes, int] = {}
         """A hash of each row that the last poll wrote, so that only changes cost anything."""
@@ -61,11 +63,20 @@ class Poller:
             self._watermarks.hold(self._name, [""] * bool(self.source.options.time))
             try:
                 yield from self.poll()
+                self.trouble = ""
                 if self.source.options.time:
                     self._watermarks.save(self._name, {"": started}, [self.source.name])
             except Unreachable as error:
                 log.warning("%s", error)
+                self.trouble = str(error)
             self._due = time.monotonic() + self._spec.every / 1000
+        elif shard not in shards:
+            self.trouble = ""
+
+    def probe(self) -> None:
+        """Raise if a poll would fail at once. It writes nothing."""
+        with closing(self._records(self._cursor(from_start=True))) as records:
+            next(records, None)
 
     def poll(self, from_start: bool = False) -> Iterator[None]:
         state, source, field = self._state, self.source, self._spec.cursor
@@ -82,7 +93,7 @@ class Poller:
                 self._writer.apply(c for c in changes if known.get(c.key) != seen[c.key])
                 if field:
                     values = (source.unpack(change.value)[field] for change in changes)
-                    cursor = max([cursor, *(value for value in values if value is not None)])
+                    cursor = max([cursor, *filter(_may_be_cursor, values)])
                 yield
         if field:
             state.put({self._row: {CURSOR: source.types[field].to_text(cursor)}})
@@ -95,7 +106,7 @@ class Poller:
             return None
         kind, state = self.source.types[field], self._state
         stored = state.row(self._row).get(CURSOR)
-        if stored is not None and not from_start:
+        if stored is not None and not from_start and _may_be_cursor(kind.from_text(stored)):
             return kind.from_text(stored)
         lowest = {date: "1970-01-01", datetime: "1970-01-01", str: "", bytes: ""}.get(
             kind.python, 0
@@ -140,6 +151,11 @@ class Poller:
                 error, (self._spec.model_dump(), self._writer.context.tuning.connectors)
             )
             raise Unreachable(f"{self._name} failed: {problem}") from None
+
+
+def _may_be_cursor(value: Any) -> bool:
+    """One row from the future would hide every change until then."""
+    return value is not None and not (isinstance(value, date) and to_ms(value) > now_ms())
 
 
 def _connector(url: str) -> tuple[str, type[Source]]:

@@ -101,6 +101,7 @@ class Reader:
             self._worker = worker = Worker(state.job, state.store, _heartbeat=heartbeat, **tuning)
             worker.all_counts.append(feed.counts)
             worker.input_counts.append(feed.counts)
+            worker.inputs.append(feed)
             try:
                 is_at_end = yield from self._pump(feed, worker)
             except Exception as error:

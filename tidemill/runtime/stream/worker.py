@@ -9,6 +9,7 @@ from typing import Any, Self
 from pydantic import ValidationError
 
 from tidemill.core.context import Context
+from tidemill.core.feed import Feed
 from tidemill.core.writer import Writer
 from tidemill.model import change
 from tidemill.model.change import Change
@@ -56,10 +57,10 @@ class Worker:
         self.all_counts: list[Counter[str]] = []
         self.input_counts: list[Counter[str]] = []
         """Those of the feed, and of the threads that apply its changes."""
-        self.drops, self._watchdog = (
-            Drops(self._state),
-            Watchdog(self._state, self._tuning.stall_s),
-        )
+        self.inputs: list[Feed | Poller] = []
+        """Its heartbeat tells of their `trouble`."""
+        self.drops = Drops(self._state)
+        self._watchdog = Watchdog(self._state, self._tuning.stall_s)
         self._buffer, self._watermarks = Buffer(self._tuning), Watermarks(self._state)
         self._pool, self._cache = (
             ProcessPool.of(job, store, self._tuning),
@@ -158,6 +159,7 @@ class Worker:
         self.heartbeat.dropping = self.drops.update(
             min(times, default=now_ms()), _total(self.input_counts)
         )
+        self.heartbeat.troubles = [each.trouble for each in self.inputs if each.trouble]
         return self.counts
 
     def _version(self, position: str | int) -> bytes:
@@ -177,7 +179,8 @@ class Worker:
         """Yield the jobs that workers divide by shard, in the order in which they must finish."""
         job, jobs = self._job, list[tuple[Callable[..., Iterable[None]], Callable[[], None]]]()
         for source in filter(lambda each: each.options.poll, job.inputs.values()):
-            jobs.append((Poller(writer := self._writer(), source).run, writer.close))
+            self.inputs.append(poller := Poller(writer := self._writer(), source))
+            jobs.append((poller.run, writer.close))
         if job.is_timed:
             jobs.append((Timekeeper(writer := self._writer()).fire, writer.close))
             jobs.append((Timekeeper(writer := self._writer()).expire, writer.close))

@@ -121,7 +121,7 @@ class ClearMembers(TableTask, frozen=True, tag="ClearMembers"):
         assert table.group
         letters = (each for each in DeadLetters(state) if isinstance(each, RootLetter))
         failed = {member_id(each.key) for each in letters if each.source == table.root.name}
-        horizon = state.view().horizons.get(table.root.origin or "") if table.group.every else None
+        horizon = table.frozen_before(state.view().horizons)
         for page in state.pages(tree_prefix(table, horizon), after(tree_prefix(table)), WIDE_ROWS):
             with _in_time(writer):
                 Trees(writer.context, table).clear(page, self.since, spared=failed)
@@ -186,6 +186,19 @@ class SweepWindows(TableTask, frozen=True, tag="SweepWindows"):
             writer.propagate(writer.write(table, {row: {} for row in extra}, self.since))
             yield
         writer.finish()
+
+
+class SweepLate(TableTask, frozen=True, tag="SweepLate"):
+    """Remove from a source's table of late events those that its `lateness` now allows."""
+
+    def run(self, writer: Writer) -> Iterator[None]:
+        state, table = writer.state, writer.state.job.tables[self.table]
+        codec = RowCodec(table, state)
+        for page in state.store.pages(table.name):
+            rows = _readable(codec, dict(page)).items()
+            late = {r for r, cells in rows if cells and table.root.is_late(codec.record(r, cells))}
+            _remove(writer, table, page.keys() - late, self.since)
+            yield
 
 
 def _keys(codec: RowCodec, rows: Iterable[bytes]) -> dict[bytes, bytes]:
