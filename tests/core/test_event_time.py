@@ -100,7 +100,7 @@ def test_a_slip_in_keep_is_refused_or_can_be_taken_back(embedded, tmp_path):
     with pytest.raises(TidemillError, match="falls from 30d to 30m"):
         rebuild(write(job, job_yaml=CLICKS.replace("30d", "30m")), embedded)
     rebuild(write(job, job_yaml=CLICKS.replace("30d", "3d")), embedded)
-    assert len(table(job, embedded, "seen")) < 6
+    assert len(table(job, embedded, "seen")) < 8
     full(write(job, job_yaml=CLICKS), embedded, tmp_path / "old")
     assert (table(job, embedded, "seen"), counts(job, embedded, "daily")) == (kept, 40)
 

@@ -10,7 +10,7 @@ import time
 import msgspec
 
 from tidemill.formats.message import RowChange
-from tidemill.model.change import Change, split_version
+from tidemill.model.change import Change, position_of
 from tidemill.model.errors import InputError
 from tidemill.model.times import AHEAD_MS, is_future, now_ms, time_text
 from tidemill.state.layout import END_MARK, LOG_MARK
@@ -35,7 +35,7 @@ class Restarts:
         cells = (cell.numbered(n) for cell in (LOG_MARK, END_MARK) for n in range(state.job.epoch))
         times = (mark.time_ms for cell in cells if (mark := cell.of(notes)))
         self._earlier_ms = max((each for each in times if not is_future(each)), default=-1)
-        self._now = now_ms()
+        self._now, self._origin, self._server = now_ms(), tuple[object, ...](), ""
 
     def refresh(self) -> None:
         """Learn, now and then, of a new snapshot and of what other readers have seen."""
@@ -48,7 +48,7 @@ class Restarts:
 
     def is_current(self, change: RowChange, made: Change) -> bool:
         """Say False for a change from an earlier epoch, which a snapshot has since replaced."""
-        high, position = self._high, split_version(made.version).position
+        high, position = self._high, position_of(made.version)
         if self._state.job.position_kind == "time":
             if position[0] > self._now + AHEAD_MS:
                 when = time_text(position[0])
@@ -60,7 +60,10 @@ class Restarts:
             return False
         if change.op == "read":
             return True
-        server = f"{change.server or ''} {str(change.file).rpartition('.')[0]}"
+        if (change.server, change.file) != self._origin:
+            self._origin = change.server, change.file
+            self._server = f"{change.server or ''} {str(change.file).rpartition('.')[0]}"
+        server = self._server
         if time_ms is not None:
             for mark in high, self._snapshot:
                 if position < mark.position and mark.time_ms:

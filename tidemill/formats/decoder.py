@@ -77,8 +77,11 @@ class Decoder:
             events = " or ".join(source.upstream for source in self._job.events.values())
             hint = f"; events come in a file or topic named {events}" * bool(events)
             raise InputError(f"this is not a {self._format} message, with its envelope{hint}")
-        parsed = FORMATS[self._format].parse(document)
-        return [pair for given in parsed for pair in self._convert(given, message)]
+        return [
+            (given, self._changes(source, given, message))
+            for given in FORMATS[self._format].parse(document)
+            for source in self._sources_of(given)
+        ]
 
     def _convert(self, given: RowChange, message: Message) -> list[tuple[RowChange, list[Change]]]:
         """Return the changes of each source that mirrors this row's table."""

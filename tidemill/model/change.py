@@ -56,11 +56,17 @@ class Change(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """Where it was read, for messages: a file and line, or a partition and offset."""
 
 
-def upsert(source: SourceSchema, raw: Mapping[str, Any], version: bytes, place: str = "") -> Change:
+def keyed(source: SourceSchema, raw: Mapping[str, Any]) -> tuple[bytes, bytes]:
+    """Return a row's packed key and its packed record."""
     if (value := source.pack_plain(raw)) and len(value) <= MAX_RECORD_BYTES:
-        return Change(source.name, source.key.of(raw), version, value, place)
+        return source.key.of(raw), value
     record = source.read(raw)
-    return Change(source.name, source.key.of(record), version, _packed(record), place)
+    return source.key.of(record), _packed(record)
+
+
+def upsert(source: SourceSchema, raw: Mapping[str, Any], version: bytes, place: str = "") -> Change:
+    key, value = keyed(source, raw)
+    return Change(source.name, key, version, value, place)
 
 
 def patch(source: SourceSchema, raw: Mapping[str, Any], version: bytes, place: str = "") -> Change:
@@ -141,6 +147,11 @@ def snapshot_version(epoch: int, position: Position) -> bytes:
 def just_above(version: bytes) -> bytes:
     """Return the version of a dump's record that was replayed. Runs are even, so no dump has it."""
     return version and (int.from_bytes(version) | 1).to_bytes(len(version))
+
+
+def position_of(version: bytes) -> Position:
+    position: Position = _VERSION.unpack(version)[1:4]
+    return position
 
 
 def split_version(version: bytes) -> Version:

@@ -66,6 +66,8 @@ def children(cells: Cells | None, floor: bytes) -> list[bytes]:
 
 def _needed(cells: Cells) -> list[bytes]:
     """Return, oldest first, the stamps that still give a field. Mostly that is just the newest."""
+    if cells and not cells[last := max(cells)].startswith(PARTIAL):
+        return [last]
     stamps: list[bytes] = []
     covered: set[str] = set()
     for stamp in sorted(cells, reverse=True):
@@ -163,11 +165,12 @@ class Mirror:
         touched = {}
         moved: dict[bytes, dict[bytes, bytes]] = defaultdict(dict)
         for source, key, cells in rows:
-            needed = list(cells)
+            needed, older = list(cells), {}
             if len(cells) > 1:
                 settled = accepted(cells, floors[source])
                 needed = [*_needed(settled), *(cells.keys() - settled.keys())]
-            if older := {stamp: cells[stamp] for stamp in cells if stamp not in needed}:
+                older = {stamp: cells[stamp] for stamp in cells if stamp not in needed}
+            if older:
                 garbage[self.prefixes[source] + key] = list(older)
             for fields, index in self.indexes[source].items():
                 parents = index.parents(cells)

@@ -24,10 +24,11 @@ def check(job: Job, store: Store, stored: Release | None) -> list[bytes]:
             )
     free = [name for name in job.tables if OWNER.join(name) not in rows]
     for name in free:
-        # Format 1 recorded no owners.
-        if not (stored and has_had_table(stored, name)) and store.scan(name, b"", None, 1):
-            if not store.get(OWNERS_TABLE, [OWNER.join(name)]):
-                raise TidemillError(f"the table {name} has rows of another job: {REMEDY}")
+        # Format 1 recorded no owners. The last look is for this job's other workers.
+        is_new = not (stored and has_had_table(stored, name))
+        has_rows = is_new and store.scan(name, b"", None, 1)
+        if has_rows and not store.get(OWNERS_TABLE, [OWNER.join(name)]):
+            raise TidemillError(f"the table {name} has rows of another job: {REMEDY}")
     return list(map(OWNER.join, free))
 
 

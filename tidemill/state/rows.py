@@ -31,6 +31,7 @@ class RowCodec:
     def __init__(self, table: Table, state: State | None = None) -> None:
         self.table, self._state = table, state
         self._spellings = {n: (n.encode(), k.plain, k.to_text) for n, k in table.types.items()}
+        self._is_number = table.key.classes == (int,) and not table.salt
         layout: str = "list" if table.entry else table.layout
         self._readings = [(layout, (table.entry or table).types)]
 
@@ -41,7 +42,8 @@ class RowCodec:
 
     def key(self, packed: bytes) -> bytes:
         """Spell a packed key as text."""
-        return self._spelled(self.table.key.decode(packed))
+        values = self.table.key.decode(packed)
+        return b"%d" % values if self._is_number else self._spelled(values)
 
     def start(self, values: Sequence[Any]) -> bytes:
         """Return what the keys begin with whose first fields have these values."""

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import Any
 
 from tidemill.connectors.files.parts import Part, place, read_part
 from tidemill.connectors.files.reader import FileReader, Unreadable
 from tidemill.core.writer import Writer
 from tidemill.formats.json import encode_json
-from tidemill.model.change import Change, upsert
+from tidemill.model.change import Change, keyed, upsert
 from tidemill.model.errors import InputError
 from tidemill.model.limits import MAX_BATCH_BYTES, MAX_IGNORED
+from tidemill.model.records import Record
 from tidemill.runtime.tasks.task import Task
 from tidemill.state.layout import STAMP
 from tidemill.state.mirror import newest
@@ -27,44 +27,48 @@ class Load(Task, frozen=True, tag="Load"):
 
     def run(self, writer: Writer) -> Iterator[None]:
         source = writer.state.job.sources[self.part.source]
-
-        def values(page: list[Change]) -> dict[bytes, bytes]:
-            writer.counts.update({"read": len(page), f"read:{source.name}": len(page)})
-            return {change.key: change.value for change in page}
-
         with read_part(source, self.part) as records:
-            read = pages(self._changes(writer, records), writer.context.tuning.batch_records)
-            yield from writer.mirror.load(source.name, map(values, read), self.stamp)
+            yield from writer.mirror.load(source.name, self._pages(writer, records), self.stamp)
             count_ignored(writer, source.name, records)
 
-    def _changes(self, writer: Writer, records: FileReader) -> Iterator[Change]:
+    def _pages(self, writer: Writer, records: FileReader) -> Iterator[dict[bytes, bytes]]:
+        """Yield packed records by key. This is a dump's hottest loop, so it makes no `Change`."""
         source, constants = writer.state.job.sources[self.part.source], self.part.constants
-        version = self.stamp[STAMP.version]
-        for raw in records:
-            if isinstance(raw, Unreadable):
-                yield from self._reject(writer, records, raw, {})
-                continue
-            try:
-                yield upsert(source, raw := raw | constants if constants else raw, version)
-            except InputError as error:
-                if not writer.context.letters.budget:
-                    raise
-                yield from self._reject(writer, records, Unreadable(error, encode_json(raw)), raw)
+        limit, left = min(writer.context.tuning.batch_records, MAX_PAGE_RECORDS), iter(records)
+        while True:
+            page, read, size = dict[bytes, bytes](), 0, 0
+            for raw in left:
+                try:
+                    if isinstance(raw, Unreadable):
+                        raise raw.error
+                    key, value = keyed(source, raw := raw | constants if constants else raw)
+                except InputError as error:
+                    if not (kept := self._reject(writer, records, raw, error)):
+                        continue
+                    key, value = kept
+                page[key], read, size = value, read + 1, size + len(value)
+                if read == limit or size > MAX_BATCH_BYTES:
+                    break
+            if not read:
+                return
+            writer.counts.update({"read": read, f"read:{source.name}": read})
+            yield page
 
     def _reject(
-        self, writer: Writer, records: FileReader, bad: Unreadable, raw: dict[str, Any]
-    ) -> Iterator[Change]:
-        """Yield the row that the mirror has for a bad record, or the sweep would take it."""
+        self, writer: Writer, records: FileReader, raw: Record | Unreadable, error: InputError
+    ) -> tuple[bytes, bytes] | None:
+        """Return the row that the mirror has for a bad record, or the sweep would take it."""
         state, name, version = writer.state, self.part.source, self.stamp[STAMP.version]
-        letter = RecordLetter(
-            place(self.part, records), "decode", str(bad.error), bad.data, name, version
-        )
-        writer.context.reject(letter, bad.error)
+        if not writer.context.letters.budget:
+            raise error
+        data, fields = (raw.data, {}) if isinstance(raw, Unreadable) else (encode_json(raw), raw)
+        letter = RecordLetter(place(self.part, records), "decode", str(error), data, name, version)
+        writer.context.reject(letter, error)
         try:
-            key = state.job.sources[name].key.of(raw)
+            key = state.job.sources[name].key.of(fields)
         except InputError:
             writer.counts.update([f"unread:{name}", f"keyless:{name}"])
-            return
+            return None
         row = writer.mirror.prefixes[name] + key
         cells = state.row(row)
         floor = state.floors()[name]
@@ -74,9 +78,9 @@ class Load(Task, frozen=True, tag="Load"):
             if self.stamp[STAMP.generation] <= stamp < self.stamp
         }
         if value := cells.get(self.stamp) or newest(earlier, floor):
-            yield Change(name, key, version, value, "")
-        else:
-            writer.counts[f"unread:{name}"] += 1
+            return key, value
+        writer.counts[f"unread:{name}"] += 1
+        return None
 
 
 class Compare(Task, frozen=True, tag="Compare"):
