@@ -23,6 +23,7 @@ from tidemill.runtime.stream.background import BackgroundJob
 from tidemill.runtime.tasks.task import Task
 from tidemill.state import dumps, owners, releases
 from tidemill.state.heartbeat import DUMP, Reporter
+from tidemill.state.layout import OWNERS_TABLE
 from tidemill.state.mirror import ROWS_PER_CUT, Mirror
 from tidemill.state.values import DumpNote, Heartbeat, Release
 from tidemill.state.watermarks import Watermarks
@@ -43,6 +44,8 @@ class Dump:
         self.before = state.stored()
         """The release as this command found it."""
         self._check_job(self.before or state.ours)
+        if not self.before:
+            state.store.prepare([state.table, state.sets, OWNERS_TABLE])
         if revisions.is_superseded(state):
             log.warning("these are the files of an earlier version, which now replaces the store's")
         parts = command, state.job.logic, state.ours.holds, input

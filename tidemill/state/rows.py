@@ -43,7 +43,7 @@ class RowCodec:
     def key(self, packed: bytes) -> bytes:
         """Spell a packed key as text."""
         values = self.table.key.decode(packed)
-        return b"%d" % values if self._is_number else self._spelled(values)
+        return b"%d" % values[0] if self._is_number else self._spelled(values)
 
     def start(self, values: Sequence[Any]) -> bytes:
         """Return what the keys begin with whose first fields have these values."""

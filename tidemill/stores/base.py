@@ -70,6 +70,9 @@ class Store(ABC):
         """Return a number that no ticket so far is above, if possible without writing."""
         return self.ticket(table)
 
+    def prepare(self, tables: Collection[str]) -> None:  # noqa: B027
+        """Hear that these tables are about to be written, in case making each is slow."""
+
     def compact(self, table: str, before: int) -> None:  # noqa: B027
         """Forget which rows `replace` removed under older tickets, unless the store does itself."""
 

@@ -3,6 +3,7 @@
 import time
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -199,6 +200,10 @@ class HBaseStore(Store):
                 waiting += len(key) + size
         if batch:
             self._gateway.call(send)
+
+    def prepare(self, tables: Collection[str]) -> None:
+        with ThreadPoolExecutor() as threads:  # each takes the master a second or two
+            list(threads.map(self._create, tables))
 
     def _create(self, table: str) -> None:
         def create(connection: happybase.Connection) -> None:
