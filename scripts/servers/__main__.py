@@ -1,13 +1,11 @@
 import argparse
 import shutil
 
-from . import flink, hadoop, hbase, kafka, mariadb, metrics, redis, spark
+from . import debezium, flink, hadoop, hbase, kafka, mariadb, metrics, mysql, postgres, redis, spark
 from .process import HOST, STATE
 
-SERVICES = {
-    module.__name__.rpartition(".")[2]: module
-    for module in (hbase, hadoop, kafka, spark, flink, mariadb, redis, metrics)
-}
+MODULES = hbase, hadoop, kafka, spark, flink, mariadb, mysql, postgres, debezium, redis, metrics
+SERVICES = {module.__name__.rpartition(".")[2]: module for module in MODULES}
 
 
 def main() -> None:
@@ -27,6 +25,8 @@ def main() -> None:
         elif args.action == "stop":
             for process in reversed(service.PROCESSES):
                 process.stop()
+            if service is postgres:
+                postgres.remove_data()
             shutil.rmtree(STATE / name, ignore_errors=True)
         for process in service.PROCESSES:
             pid = process.pid
