@@ -50,7 +50,8 @@ class Beam(Container):
     def stream(self, work: Work, input: Input) -> None:
         name = f"tidemill-{work.load_job().name}-{work.attempt[:8]}"
         options = {"max_bundle_size": 1, "job_name": name, **self._options, "streaming": True}
-        workers = int(options.get("parallelism", 1)) if feed_class(input).is_shared else 1
+        is_shared = all(feed_class(each).is_shared for each in (input, *input.beside))
+        workers = int(options.get("parallelism", 1)) if is_shared else 1
         turns = range(workers * TURNS_PER_WORKER if workers > 1 else 1)
         follow = Follow(work, input, TURN_S if self.is_remote else LOCAL_TURN_S)
         pipeline = beam.Pipeline(options=PipelineOptions([], **options))

@@ -27,6 +27,8 @@ SECTIONS = {
     "A source's `pairs`": spec.PairsSpec,
     "A source's `poll`": spec.PollSpec,
     "Any table, total, variable or rule": spec.Stored,
+    "A source's `foreign_keys`": spec.ForeignKeySpec,
+    "`upstreams`": spec.UpstreamSpec,
     "`tables`": spec.TableSpec,
     "A step in `chains`": spec.StepSpec,
     "A step with an async executor": spec.Pace,
@@ -79,8 +81,9 @@ def profile() -> Iterator[str]:
     yield from (options(settings.Conf), "## `worker`", options(settings.Tuning))
     for name in "beam", "hadoop", "spark":
         yield from (f"## `{name}`", options(plugins.load("container", name).Params))
-    for name in "kafka", "mysql":
-        yield from (f"## `{name}`", inspect.getdoc(plugins.load("source", name).Params))
+    for name in "kafka", "mysql", "postgresql":
+        yield from (f"## `{name}`", inspect.getdoc(params := plugins.load("source", name).Params))
+        yield from [options(params)] * bool(params.model_fields)
 
 
 def executors() -> Iterator[str]:

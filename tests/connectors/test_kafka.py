@@ -1,8 +1,13 @@
+import io
+import json
 import os
 import subprocess
 import threading
 import time
+from datetime import UTC, datetime
+from decimal import Decimal
 
+import fastavro
 import pytest
 from confluent_kafka import Consumer, Producer, TopicPartition
 from confluent_kafka.admin import NewPartitions
@@ -10,13 +15,16 @@ from confluent_kafka.admin import NewPartitions
 from scripts.servers.kafka import BROKER as SERVER
 from tests.support.helpers import (
     CATALOG,
+    copying,
     driver,
     eventually,
     full,
     run,
     running,
     services,
+    serving,
     stream,
+    table,
     write,
     wrong,
 )
@@ -151,3 +159,69 @@ def test_a_killed_reader_a_new_partition_and_a_broker_restart(hbase, history):
         topic.send(events[1200:])
         eventually(lambda: not wrong(hbase, history.after), 180)
         assert survivor.poll() is None
+
+
+def change(id, v, offset):
+    source = {"table": "t", "file": "log.1", "pos": offset}
+    return json.dumps({"op": "u", "after": {"id": id, "v": v}, "source": source})
+
+
+def produce(topic, *pairs):
+    for id, value in pairs:
+        topic.producer.produce(topic.name, value, json.dumps({"id": id}))
+    assert topic.producer.flush(30) == 0
+
+
+def test_a_tombstone_on_a_compacted_topic_is_a_delete(embedded, tmp_path):
+    job, topic = copying(tmp_path, "{id: int, v: str}"), Topic(1, **{"cleanup.policy": "compact"})
+    full(job, embedded, write(tmp_path / "rows", t_csv="id,v\n1,a\n2,a\n3,a\n"), "log.1:50")
+    produce(topic, (3, None), (3, change(3, "a", 40)), (1, None))
+    stream(job, embedded, topic.url)
+    assert sorted(table(job, embedded)) == [2, 3]
+    produce(topic, (2, None))  # alone in its poll
+    stream(job, embedded, topic.url)
+    assert sorted(table(job, embedded)) == [3]
+    produce(topic, (4, change(4, "a", 60)), (4, None), (2, None), (2, change(2, "b", 70)))
+    for _ in range(2):
+        run(
+            "stream", job, "--store", embedded, "--input", topic.url, "--until-idle", "--from-start"
+        )
+        assert {id: row["v"] for id, row in table(job, embedded).items()} == {2: "b", 3: "a"}
+
+
+def test_a_topic_that_was_made_again_is_noticed(embedded, tmp_path):
+    job, topic = copying(tmp_path, "{id: int, v: str}"), Topic(1)
+    produce(topic, (1, change(1, "a", 1)))
+    stream(job, embedded, topic.url)
+    topic.admin.delete_topics([topic.name])[topic.name].result()
+    eventually(lambda: topic.name not in topic.admin.list_topics(timeout=30).topics)
+    produce(Topic(1, topic.name), (2, change(2, "a", 2)), (3, change(3, "a", 3)))
+    with pytest.raises(TidemillError, match="was deleted and made again"):
+        stream(job, embedded, topic.url)
+
+
+def test_avro_with_a_stand_in_for_the_registry(embedded, tmp_path):
+    def record(name, **fields):
+        listed = [{"name": field, "type": kind} for field, kind in fields.items()]
+        return {"type": "record", "name": name, "fields": listed}
+
+    price = {"type": "bytes", "logicalType": "decimal", "precision": 9, "scale": 2}
+    moment = {"type": "long", "connect.name": "io.debezium.time.MicroTimestamp"}
+    row = record("Value", id="int", price=["null", price], at=[moment, "null"], data="bytes")
+    source = record("Source", table="string", file="string", pos="long")
+    schema = record(
+        "Envelope", before=["null", row], after=["null", "Value"], source=source, op="string"
+    )
+    after = {"id": 1, "price": Decimal("1.50"), "at": 1_500_000, "data": b"\xff"}
+    envelope = {"before": None, "after": after, "source": {"table": "t", "file": "a.1", "pos": 4}}
+    fastavro.schemaless_writer(body := io.BytesIO(), schema, envelope | {"op": "c"})
+    produce(topic := Topic(1), (1, b"\0\0\0\0\7" + body.getvalue()))
+
+    job = copying(tmp_path, "{id: int, price: decimal, at: timestamp, data: bytes}")
+    site = job, "--store", embedded, "--input", topic.url, "--until-idle"
+    assert "set `schema.registry.url`" in run("stream", *site, status=1).stderr
+    schemas = {"/schemas/ids/7": (200, {"schema": json.dumps(schema)})}
+    with serving(lambda request: schemas.get(request.path, (404, {}))) as url:
+        write(tmp_path, conf_yaml=f"kafka: {{schema.registry.url: '{url}'}}")
+        run("stream", *site, "--conf", tmp_path / "conf.yaml")
+    assert table(job, embedded) == {1: after | {"at": datetime(1970, 1, 1, 0, 0, 1, 500_000, UTC)}}

@@ -325,4 +325,4 @@ def test_a_change_that_comes_with_no_message_has_the_same_limit():
     row = {"id": 1, "name": "x" * (9 << 20), "country": "", "rating": 1}
     given = RowChange("insert", "seller", (), None, row, None, position=1, is_plain=True)
     with pytest.raises(TidemillError, match="over the limit of 8 MiB"):
-        Decoder(load_job(CATALOG), "debezium", 0).decode(given)
+        Decoder(job := load_job(CATALOG), "debezium", job.upstreams[""]).decode(given)

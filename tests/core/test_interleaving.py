@@ -16,7 +16,7 @@ from tidemill import load_job
 from tidemill.core.writer import Writer
 from tidemill.formats.decoder import Decoder
 from tidemill.formats.message import Message
-from tidemill.model.change import parse_position, snapshot_version, upsert
+from tidemill.model.change import TOOLS_SNAPSHOT, parse_position, upsert, version
 from tidemill.model.settings import Tuning
 from tidemill.state.cache import Cache
 from tidemill.state.rows import RowCodec
@@ -98,7 +98,7 @@ class LinkLast(Scheduled):
 
 def converges(seed, kind):
     shop, store = Shop(items=3 + seed % 3, seed=seed), MemoryStore()
-    start = snapshot_version(0, parse_position("{}:{}".format(*binlog(0)), "binlog"))
+    start = version(0, parse_position("{}:{}".format(*binlog(0)), "binlog"), TOOLS_SNAPSHOT)
     rows = [(JOB.sources[name], row) for name in shop.tables for row in shop.tables[name].values()]
     snapshot = [upsert(source, row, start) for source, row in rows]
     # With odd seeds the snapshot races too, so that most links are new.
@@ -108,7 +108,7 @@ def converges(seed, kind):
     messages = [
         json.dumps(shop.change((5, 3, 3, 3)).debezium()).encode() for _ in range(1 + seed % 7)
     ]
-    decode = Decoder(JOB, "debezium", 0).decode
+    decode = Decoder(JOB, "debezium", JOB.upstreams[""]).decode
     batches = [decode(Message(message, ""))[0][1] for message in messages + messages[:2]]
     batches += [[change] for change in late]
     shop.random.shuffle(batches)

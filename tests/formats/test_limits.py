@@ -16,9 +16,9 @@ from tests.support.shop import write_lines
 from tidemill import TidemillError, load_job
 from tidemill.connectors.files.delimited import Delimited
 from tidemill.connectors.files.jsonl import JsonLines
-from tidemill.connectors.mysql.statements import effect
 from tidemill.formats.decoder import FORMATS, Decoder
 from tidemill.formats.message import Message
+from tidemill.formats.statements import effect
 from tidemill.model.change import parse_position, upsert
 from tidemill.model.limits import MAX_RECORD_BYTES
 
@@ -122,7 +122,9 @@ def test_any_message_gives_changes_or_our_error(kind, tmp_path):
             for format, message in zip(FORMATS, messages, strict=True):
                 with suppress(TidemillError):
                     data = json.dumps(mutated(message, dice)).encode()
-                    decoded += len(Decoder(job, format, 0).decode(Message(data, "")))
+                    decoded += len(
+                        Decoder(job, format, job.upstreams[""]).decode(Message(data, ""))
+                    )
     assert decoded
 
 

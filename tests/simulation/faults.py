@@ -22,15 +22,15 @@ FAULTS = {
         (
             "runtime/passes.py",
             "holds = self._state.ours.holds",
-            "guards.check_counts(job.events, counts, manifest, True); "
+            "guards.check_counts(job.events, counts, self._taken[''].manifest, True); "
             "holds = self._state.ours.holds",
         ),
     ],
     "early-takeover": [
         (
             "runtime/passes.py",
-            "counts = self._load(stamp)",
-            "from tidemill.runtime.revisions import take_over; counts = self._load(stamp); "
+            "counts = self._load(stamps)",
+            "from tidemill.runtime.revisions import take_over; counts = self._load(stamps); "
             "dump.is_in_effect or take_over(self._state, dump.driver.tuning, "
             "lambda r: replace(releases.following(r, self._state.ours), turn=r.turn))",
         )

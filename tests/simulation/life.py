@@ -71,9 +71,10 @@ def shrunk(seed, steps):
 
 class Life:
     def __init__(self, seed, folder):
-        self.dice, self.machine, self.shop = Random(f"life {seed}"), Machine(seed), Shop()
-        self.site, self.folder = Site(self.machine, self.shop.inputs, self.dice), folder
+        self.dice, self.machine = Random(f"life {seed}"), Machine(seed)
         features = frozenset(name for name in FEATURES if self.dice.random() < 0.4)
+        self.shop = Shop(features)
+        self.site, self.folder = Site(self.machine, self.shop.inputs, self.dice), folder
         self.version = self.files = self.built = Version(features)
         """What the store runs, what the user's folder holds, and what made all the rows."""
         self.versions, self.rolled_back = {self.version}, set()
@@ -140,8 +141,8 @@ class Life:
         self.shop.write("seller", 1, self.shop.made_up(self.dice, "seller", 1), self.now_ms, "01")
         self.check()
         self.say("a stream of another server's changes, with a lower binlog number")
-        source = {"table": "order", "file": "shop-bin.000002", "pos": 4, "row": 0, "server_id": 2}
-        change = {"op": "u", "after": self.shop.made_up(self.dice, "order", 9)}
+        source = {"table": "seller", "file": "shop-bin.000002", "pos": 4, "row": 0, "server_id": 2}
+        change = {"op": "u", "after": self.shop.made_up(self.dice, "seller", 9)}
         message = change | {"source": source | {"ts_ms": self.now_ms - 60_000}}
         self.shop.inputs["other"] = [("", json.dumps(message).encode())]
         self._refuse(self.site.stream(self.version, "other", until_idle=True), "the stream")

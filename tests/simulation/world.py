@@ -11,6 +11,7 @@ MINUTE, HOUR, DAY = 60_000, 3_600_000, 86_400_000
 KEEP, WAIT, LATENESS = 3 * DAY, MINUTE, 10_000
 YEAR_2100 = 4_102_444_800_000
 FEATURES = "lookup", "children", "parts", "layer", "newest", "clicks", "windows", "absence"
+FEATURES += "cascade", "shards"
 SIZES = {"seller": 3, "order": 4, "line": 4}
 BINLOG = "shop-bin.000005"
 
@@ -54,6 +55,10 @@ class Version(NamedTuple):
             "order": {"key": "id", "fields": ints("id", "seller_id", "cents", "p")},
             "line": {"key": "id", "fields": ints("id", "order_id"), "on_truncate": "delete"},
         }
+        if has("cascade"):
+            job["sources"]["line"]["foreign_keys"] = [{"by": "order_id", "source": "order"}]
+        if has("shards"):
+            job["sources"]["order"]["table"] = "order_*"
         fields, made = ints("id", "seller_id", "cents", "p"), {"cents": f"cents * {self.factor}"}
         job["chains"]["order"] = steps = {}
         if has("lookup"):
@@ -104,7 +109,8 @@ class Version(NamedTuple):
 class Shop:
     """The truth upstream. Its log goes to two inputs, so that workers race and see repeats."""
 
-    def __init__(self):
+    def __init__(self, features):
+        self.features = features
         self.rows = {table: {} for table in SIZES}
         self.events = {"click": [], "reply": []}
         self.inputs = {"0": [], "1": []}
@@ -129,9 +135,21 @@ class Shop:
         before = self.rows[table].pop(id, None)
         if row:
             self.rows[table][id] = row
-        if row or before:
+        if before and not row and table == "order" and "cascade" in self.features:
+            self.rows["line"] = {n: r for n, r in self.rows["line"].items() if r["order_id"] != id}
+        old, new = (each and self._shard(table, each) for each in (before, row))
+        if old and new and old != new:
+            self._log(new, {"op": "c", "after": row}, now_ms, inputs)
+            self._log(old, {"op": "d", "before": before}, now_ms, inputs)
+        elif row or before:
             change = {"op": "u" if row else "d", "before": before, "after": row}
-            self._log(table, change, now_ms, inputs)
+            self._log(old or new, change, now_ms, inputs)
+
+    def _shard(self, table, row):
+        """An order moves when its price changes, unless its lines would take that for a delete."""
+        if table != "order" or "shards" not in self.features:
+            return table
+        return f"order_{row['id' if 'cascade' in self.features else 'cents'] % 2}"
 
     def truncate(self, now_ms, inputs):
         self.rows["line"].clear()
@@ -150,7 +168,14 @@ class Shop:
         return f"{BINLOG}:{self.offset}"
 
     def _log(self, table, change, now_ms, inputs):
-        source = {"table": table, "file": BINLOG, "pos": self.offset, "row": 0, "server_id": 1}
+        source = {
+            "db": "shop",
+            "table": table,
+            "file": BINLOG,
+            "pos": self.offset,
+            "row": 0,
+            "server_id": 1,
+        }
         self.offset += 10
         for name in inputs:
             message = change | {"source": source | {"ts_ms": now_ms}}

@@ -43,7 +43,11 @@ def driver(job, location, **tuning):
 
 def full(job, location, folder, as_of=None, allow_deletes=False, **tuning):
     with driver(job, location, **tuning) as each:
-        return passes.full(each, str(folder), passes.Flags(as_of, allow_deletes))
+        return passes.full(each, _texts(folder), passes.Flags(as_of, allow_deletes))
+
+
+def _texts(inputs):
+    return list(map(str, inputs if isinstance(inputs, list) else [inputs]))
 
 
 def rebuild(job, location, **tuning):
@@ -51,9 +55,9 @@ def rebuild(job, location, **tuning):
         return passes.rebuild(each)
 
 
-def stream(job, location, input, format="debezium", **tuning):
+def stream(job, location, input, format=None, **tuning):
     with driver(job, location, **tuning) as each:
-        return each.stream(str(input), format, until_idle=True)
+        return each.stream(_texts(input), format, until_idle=True)
 
 
 def table(job, location, name=None):
@@ -120,6 +124,19 @@ def copying(folder, fields, key="id", source="", top=""):
     {top}
     """
     return write(folder, job_yaml=job)
+
+
+def mirroring(folder, fields, keys=None, options=None, top=""):
+    """Write a job with a table NAME_copy for each source. `fields` names each one's ints."""
+    job = {"name": "copies", "sources": {}, "tables": {}, "chains": {}}
+    for name, listed in fields.items():
+        typed = dict.fromkeys(listed.split(", "), "int")
+        key = (keys or {}).get(name, "id").strip("[]").split(", ")
+        job["sources"][name] = {"key": key, "fields": typed} | (options or {}).get(name, {})
+        job["tables"][f"{name}_copy"] = {"row_per": name, "fields": typed}
+        job["chains"][name] = {"save": {"use": "put", "input": name, "table": f"{name}_copy"}}
+    sections = (f"{name}: {json.dumps(value)}\n" for name, value in job.items())
+    return write(folder, job_yaml="".join(sections) + top)
 
 
 def catalog_with(folder, old, new):

@@ -1,6 +1,7 @@
 import shlex
 import sys
 from collections import Counter
+from contextlib import closing
 from importlib import metadata
 from pathlib import Path
 from typing import Annotated
@@ -36,8 +37,10 @@ from tidemill.operations.thresholds import load as load_thresholds
 from tidemill.runtime import passes
 from tidemill.runtime.driver import Driver
 from tidemill.runtime.profile import Profile
+from tidemill.runtime.snapshots import open_origins
 from tidemill.state.rows import RowCodec
 from tidemill.state.state import State
+from tidemill.stores.memory import MemoryStore
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -66,9 +69,12 @@ def options(
 def full(
     job: JobPath,
     input: Annotated[
-        str,
-        typer.Option(help="A folder, hdfs://HOST/PATH, mysql://USER@HOST/DB, or a plugin's URL."),
-    ] = "",
+        list[str] | None,
+        typer.Option(
+            help="A folder, hdfs://HOST/PATH, mysql://USER@HOST/DB, postgresql://USER@HOST/DB, "
+            "or a plugin's URL. With upstreams, NAME= before each."
+        ),
+    ] = None,
     as_of: AsOf = None,
     allow_deletes: Annotated[
         bool,
@@ -100,13 +106,22 @@ def full(
 def stream(
     job: JobPath,
     input: Annotated[
-        str,
+        list[str] | None,
         typer.Option(
-            help="A file, a folder, kafka://HOST:PORT/TOPIC, mysql://USER@HOST/DB, queue://NAME, "
-            "or a plugin's URL."
+            help="A file, a folder, kafka://HOST:PORT/TOPIC, mysql://USER@HOST/DB, "
+            "postgresql://USER@HOST/DB, queue://NAME, or a plugin's URL. Give several, with NAME= "
+            "before each upstream's."
         ),
-    ] = "",
-    format: Annotated[str, typer.Option(help="debezium, canal or maxwell.")] = "debezium",
+    ] = None,
+    format: Annotated[
+        list[str] | None,
+        typer.Option(help="debezium (the default), canal or maxwell. Takes NAME=."),
+    ] = None,
+    audit: Annotated[
+        list[str] | None,
+        typer.Option(help="Keep comparing rows with the database at this URL. Takes NAME=."),
+    ] = None,
+    mend: Annotated[bool, typer.Option("--mend", help="Put right what the audit finds.")] = False,
     until_idle: Annotated[
         bool, typer.Option("--until-idle", help="End when there is nothing more to read.")
     ] = False,
@@ -126,7 +141,7 @@ def stream(
     def follow(driver: Driver) -> Counter[str]:
         if from_start and driver.state.stored():
             driver.state.forget_positions()
-        return driver.stream(input, format, until_idle)
+        return driver.stream(input, format, until_idle, audit, mend)
 
     with noting_failure(job, conf, store, input):
         drive("stream", job, on, conf, store, follow, error_budget)
@@ -197,12 +212,25 @@ def get(
 
 
 @app.command()
-def check(job: JobPath, conf: Conf = None, store: Store = None) -> None:
+def check(
+    job: JobPath,
+    input: Annotated[
+        list[str] | None,
+        typer.Option(help="Also check the job against this database or folder. Takes NAME=."),
+    ] = None,
+    conf: Conf = None,
+    store: Store = None,
+) -> None:
     """Report every mistake in a job and a profile. It does not open the store."""
     loaded = load_job(job)
     profile = Profile(loaded, conf)
     for name in plugins.installed("container").keys() & (profile.conf.model_extra or {}):
         profile.container(name).close()
+    if input:
+        with closing(profile.container("local")) as container:
+            driver = Driver(State(loaded, MemoryStore()), container, profile.conf)
+            with open_origins(driver, input, None):
+                pass  # opening is what checks them
     steps = sum(len(chain.steps) for chain in loaded.chains.values())
     steps += sum(name in loaded.tables for name in loaded.nodes)
     print(f"{loaded.name} is fine: {steps} steps write {', '.join(loaded.tables)}")
@@ -236,7 +264,9 @@ def ddl(
 @app.command()
 def new(
     name: Annotated[Path, typer.Argument(help="The folder to make, which also names the job.")],
-    input: Annotated[str | None, typer.Option(help="A snapshot folder to draft it from.")] = None,
+    input: Annotated[
+        str | None, typer.Option(help="A folder or database to draft it from.")
+    ] = None,
     root: Annotated[str | None, typer.Option(help="The source to have a row for.")] = None,
 ) -> None:
     """Write a working job, with an executor, sample data and tests."""
@@ -244,8 +274,9 @@ def new(
     joined = ", ".join(join.table.name for join in plan.joins) or "nothing"
     folder, data = shlex.quote(str(name)), shlex.quote(input or f"{name}/sample")
     print(f"{name} has a row per {plan.root.name}, joined with {joined}. Read job.yaml, then:\n")
-    print(f"  pytest {folder}\n  tidemill full {folder} --input {data} --as-of 0")
-    print(f"  tidemill verify {folder} --input {data} --as-of 0")
+    data += "" if plan.versions else " --as-of 0"
+    print(f"  pytest {folder}\n  tidemill full {folder} --input {data}")
+    print(f"  tidemill verify {folder} --input {data}")
     print(f"  tidemill export {folder} {name.resolve().name}")
 
 

@@ -30,7 +30,9 @@ class Fixed(msgspec.Struct):
 
 def verify(
     job: JobPath,
-    input: Annotated[str | None, typer.Option(help="Compare with a dump of this snapshot.")] = None,
+    input: Annotated[
+        list[str] | None, typer.Option(help="Compare with a dump of this snapshot. Takes NAME=.")
+    ] = None,
     as_of: AsOf = None,
     sample: Annotated[int | None, typer.Option(min=1, help="Check about this many roots.")] = None,
     repair: Annotated[bool, typer.Option("--repair", help="Mend the wrong rows.")] = False,

@@ -73,6 +73,8 @@ def _status(found: Status) -> Iterator[str]:
         yield f"last verify: {time_text(last.time)}, {figures}"
     else:
         yield "last verify: never"
+    if audit := found.audit:
+        yield f"audit: {audit.checked:,} checked, {audit.drift:,} differ, {audit.mended:,} mended"
     for version in found.versions[:1]:
         stale = "; earlier logic wrote some rows: run `tidemill rebuild`" * found.needs_rebuild
         yield f"version: {version.id}, since {time_text(version.since)}{stale}"

@@ -30,7 +30,8 @@ Conf = Annotated[str | None, typer.Option(help="A profile: a name in conf/, or a
 Store = Annotated[str | None, typer.Option(help="A folder, or hbase://HOST:PORT/PREFIX.")]
 On = Annotated[str, typer.Option(help="The engine to run on: local, hadoop, spark or beam.")]
 AsOf = Annotated[
-    str | None, typer.Option(help="Log position of the first change that the snapshot lacks.")
+    list[str] | None,
+    typer.Option(help="Log position of the first change that the snapshot lacks. Takes NAME=."),
 ]
 Again = Annotated[
     bool, typer.Option("--again", help="Bring back a version that `publish --restore` rolled back.")
@@ -97,7 +98,9 @@ def running(
 
 
 @contextmanager
-def noting_failure(path: str, conf: str | None, location: str | None, input: str) -> Iterator[None]:
+def noting_failure(
+    path: str, conf: str | None, location: str | None, inputs: list[str] | None
+) -> Iterator[None]:
     """Have `status` show a stream that fails before it has a worker, even on a broken job file."""
     started = now_ms()
     try:
@@ -106,8 +109,20 @@ def noting_failure(path: str, conf: str | None, location: str | None, input: str
         if not isinstance(error, Stopped | StoreError):
             with suppress(TidemillError):
                 with _opened(just_its_name(path) or load_job(path), conf, location) as state:
-                    note_failed_start(state, Input(absolute(input)).name, error, started)
+                    note_failed_start(state, _names(state, inputs), error, started)
         raise
+
+
+def _names(state: State, inputs: list[str] | None) -> dict[str, str]:
+    """Return each input's upstream, by its name. The job file may not load, so ask the store."""
+    upstreams = list(state.release().epochs)
+    found = {}
+    for text in inputs or [""]:
+        name, _, location = text.partition("=")
+        if name not in upstreams:
+            name, location = upstreams[0] if len(upstreams) == 1 else "", text
+        found[Input(absolute(location)).name] = name
+    return found
 
 
 @contextmanager

@@ -31,6 +31,8 @@ LABELS = {
     "pruned": "cell(s) pruned",
     "rejected": "kept as dead letter(s)",
     "replayed": "dead letter(s) replayed",
+    "audited": "row(s) audited",
+    "mended": "mended",
     "roots": "root(s) checked",
     "rows": "row(s) checked",
     "in flight": "in flight",
@@ -38,6 +40,7 @@ LABELS = {
     "repaired": "repaired",
 }
 LISTS = {"ignored:": "undeclared column(s) ignored", "other:": "other table(s) ignored"}
+LISTS["absent:"] = "field(s) left out, and so null"
 
 
 def describe(counts: Counter[str]) -> str:

@@ -16,8 +16,8 @@ from tidemill.core.trace import Tracer, tracing
 from tidemill.model.errors import StepError, TidemillError
 from tidemill.model.job import Chain
 from tidemill.model.schemas import Table
+from tidemill.state.cells import newest
 from tidemill.state.layout import MIRROR
-from tidemill.state.mirror import newest
 from tidemill.state.state import View
 from tidemill.state.values import RootLetter
 from tidemill.stores import Cells

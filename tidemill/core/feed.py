@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from tidemill.core.restarts import Restarted, Restarts
+from tidemill.core.ordering import Ordering
+from tidemill.core.restarts import Restarts
 from tidemill.formats import debezium
-from tidemill.formats.decoder import Decoder, WrongFormat
-from tidemill.formats.message import Message, RowChange
+from tidemill.formats.decoder import Decoder
+from tidemill.formats.message import Message, RowChange, Unfollowable
 from tidemill.model.change import Change, arrival
 from tidemill.model.errors import InputError, TidemillError
 from tidemill.model.records import Record
@@ -36,6 +37,13 @@ class Input(msgspec.Struct, frozen=True):
     error_budget: int = 0
     worker: str = ""
     """The id in the heartbeat of the worker that reads it."""
+    upstream: str = ""
+    audit: "Input | None" = None
+    """The database that its sources' mirrors are compared with."""
+    mends: bool = False
+    """The audit puts right what it finds."""
+    beside: "tuple[Input, ...]" = ()
+    """Further inputs that the same stream follows."""
 
     @property
     def name(self) -> str:
@@ -68,9 +76,14 @@ class Feed:
         """While it waits for its input to come back, why. `status` is then unhealthy."""
         self.latest_ms = 0
         """When the last change that it gave was made upstream, if that is known."""
-        self._decoder = Decoder(state.job, input.format, state.job.epoch)
-        self._letters, self._restarts = DeadLetters(state, input.error_budget), Restarts(state)
+        self._upstream = upstream = state.job.upstreams[input.upstream]
+        self._letters = DeadLetters(state, input.error_budget)
+        self._restarts = Restarts(state, upstream)
+        self._ordering = Ordering(state, upstream, self._restarts.high)
+        self._decoder = Decoder(state.job, input.format, upstream, self._restarts.check_table)
         self._reader_id = state.reader_id()
+        if upstream.name:  # whose new epoch, unlike the job's, begins no new generation
+            self._reader_id += f"-{upstream.name}-{upstream.epoch}"
         self._error: InputError | None = None
         self._times: dict[str, int] = {}
         """By partition, a time before which all that arrived has been given."""
@@ -136,7 +149,7 @@ class Feed:
         changes: list[Change] = []
         times: dict[str, int] = {}
         self._restarts.refresh()
-        now = now_ms()
+        now, self._decoder.snapshot = now_ms(), self._restarts.snapshot.position
         try:
             for item in items:
                 made, time = self._changes(item)
@@ -146,19 +159,19 @@ class Feed:
                     if time <= now + AHEAD_MS:
                         # The least, in case the arrivals are only roughly in order.
                         times[item.partition] = min(time, times.get(item.partition, now))
+            changes += self._ordering.leftovers()
             self._times |= times
         except InputError as error:
             self._error = InputError(f"{item.place}: {error}")
             return Batch(changes)
         finally:
-            for column in self._decoder.ignored:
-                self.counts[f"ignored:{column}"] = 1
-            for table in self._decoder.other_tables:
-                self.counts[f"other:{table}"] = 1
-        mark = self._restarts.saving() if changes else None
+            for note in self._decoder.notes:
+                self.counts[note] = 1
+        save = self._restarts.saving() if changes and commit else None
 
         def then() -> None:
-            self._restarts.save(mark)
+            if save:
+                save()
             if commit:
                 commit()
 
@@ -181,21 +194,24 @@ class Feed:
                 time = arrival(changes[0]) if changes else time
             else:
                 for given, made in decoder.decode(item):
-                    if self._restarts.is_current(given, made[0]):
+                    if given.is_tombstone or self._restarts.is_current(given, made[0]):
+                        is_debezium = item is message and self.input.format == "debezium"
+                        if is_debezium and given.position is None:
+                            made = self._ordering.placed(message.partition, given, made)
                         changes += made
                         if type(given.time_ms) is int:
                             time = self.latest_ms = given.time_ms
-        except (Restarted, WrongFormat):
+        except Unfollowable:
             raise
         except InputError as error:
             how = message.data, self.input.format
             if isinstance(item, RowChange):
                 how = debezium.encode(item), "debezium"
-            where = message.offset, self._state.job.epoch
+            where = message.offset, self._upstream.epoch
             more = (message.origin, message.time_ms) if events else ((), 0)
-            self._letters.add(
-                MessageLetter(item.place, "decode", str(error), *how, *where, *more), error
-            )
+            text, upstream = str(error), self._upstream.name
+            letter = MessageLetter(item.place, "decode", text, *how, *where, *more, upstream)
+            self._letters.add(letter, error)
             self.counts["rejected"] += 1
             return [], time
         self.counts["skipped"] += not changes

@@ -11,8 +11,8 @@ from tidemill.model.job import Chain
 from tidemill.model.limits import MAX_KEY_BYTES
 from tidemill.model.records import Key, Record
 from tidemill.model.wiring import Read
+from tidemill.state.cells import children, newest
 from tidemill.state.layout import LINK, MIRROR
-from tidemill.state.mirror import children, newest
 from tidemill.stores import Cells
 
 MAX_COPIED_BYTES = 64 << 20

@@ -10,24 +10,35 @@ from operator import attrgetter
 from typing import Any, Protocol, TypeVar
 
 from tidemill.core.builder import Builder, Page
+from tidemill.core.cascades import Cascader
 from tidemill.core.context import Context
 from tidemill.core.events.intake import Intake, expire_again, keeps
 from tidemill.core.pending import Pending, Roots, affected, merged
 from tidemill.core.runner import Watch
 from tidemill.core.sink import TableSinks
 from tidemill.formats.decoder import FULL_ROWS
-from tidemill.model.change import EVERY_KEY, PARTIAL, TOMBSTONE, Change, collapse, ticket_version
+from tidemill.model.change import (
+    CONDITIONAL,
+    EVERY_KEY,
+    PARTIAL,
+    TOMBSTONE,
+    Change,
+    collapse,
+    position_of,
+    ticket_version,
+)
 from tidemill.model.errors import InputError, TakenOver
 from tidemill.model.job import Chain, Job
 from tidemill.model.records import pack
 from tidemill.model.schemas import Table
 from tidemill.model.settings import Tuning
+from tidemill.state import clashes
 from tidemill.state.batches import BatchMarker
 from tidemill.state.cache import Cache, renew_tokens
+from tidemill.state.cells import accepted, floor_for, newest
 from tidemill.state.fanouts import FanOuts
 from tidemill.state.keys import after
 from tidemill.state.layout import MIRROR, STAMP
-from tidemill.state.mirror import accepted, newest
 from tidemill.state.rows import RowCodec
 from tidemill.state.state import TAKEN_OVER, Garbage, View
 from tidemill.state.values import PatchLetter
@@ -80,6 +91,8 @@ class Writer:
         self._batch, self._sinks = BatchMarker(self.state), TableSinks(self.state, tuning)
         reads = (read for chain in job.chains.values() for read in chain.reads)
         self._looked_up = {read.source for read in reads if not (read.children or read.own)}
+        self._sharded = {name for name, source in job.captured.items() if source.is_sharded}
+        self._cascader = Cascader(context)
         self._expires = bool(keeps(job))
         self._last_view: View | None = None
 
@@ -91,18 +104,20 @@ class Writer:
         `await_earlier` returns when other threads have written the changes that came before.
         """
         view, changes = self._view(afresh=True), list(changes)
-        lowest = {name: floor[STAMP.version] for name, floor in view.floors.items()}
         counts = Counter(map(attrgetter("source"), changes))
-        changes = [c for c in changes if c.version >= lowest[c.source]]
+        changes = _not_stale(changes, view.floors)
         stale = counts.total() - len(changes)
-        truncates = [change for change in changes if change.key == EVERY_KEY]
+        wholesale = [change for change in changes if change.key == EVERY_KEY]
+        cascades = [change for change in wholesale if change.value]
         with self._batch.in_progress():
-            changes = self.admit([c for c in changes if c.key != EVERY_KEY])
+            changes = self.admit([c for c in changes if c.key != EVERY_KEY], bool(cascades))
             absorb = partial(Writer.absorb, view=view)
             pending = merged(self._each(absorb, _pieces(changes, self._tuning.page_rows)))
             del changes  # the mirrors have them now, and building needs the memory
+            if cascades := [*cascades, *self._cascader.owed(pending, view)]:
+                pending = merged([pending, *self._cascade(cascades, view)])
             self.propagate(pending)
-            for change in truncates:
+            for change in (change for change in wholesale if not change.value):
                 self._truncate(change, view.generation)
         if pending.patches:
             await_earlier()
@@ -110,9 +125,13 @@ class Writer:
         self.counts.update(changes=counts.total(), stale=stale)
         self.counts.update({f"from:{source}": number for source, number in counts.items()})
 
-    def admit(self, changes: list[Change]) -> list[Change]:
-        """Log events for their windows, and return the changes that the mirrors should get."""
-        return collapse(self._intake.take(changes) if self._job.events and changes else changes)
+    def admit(self, changes: list[Change], keeps_all: bool = False) -> list[Change]:
+        """Log events for their windows, and return the changes that the mirrors should get.
+
+        A cascade needs to see each row as it was at the time, so its batch `keeps_all` versions.
+        """
+        changes = self._intake.take(changes) if self._job.events and changes else changes
+        return collapse(changes, spared=self._job.sources if keeps_all else self._sharded)
 
     def absorb(self, changes: list[Change], view: View | None = None) -> Pending:
         """Write changes to the mirrors and their indexes."""
@@ -129,6 +148,9 @@ class Writer:
         garbage, parents = self.mirror.index(
             ((latest[row].source, latest[row].key, cells) for row, cells in rows.items()), floors
         )
+        for name in self._sharded:
+            ours = {row: cells for row, cells in rows.items() if latest[row].source == name}
+            clashes.note(self.state, name, ours, floors[name])
         if self._expires and (
             time.time() > expiry or self._view(afresh=True).horizons != view.horizons
         ):
@@ -250,11 +272,26 @@ class Writer:
         self.counts["built"] += len(page.roots)
         return merged(parts)
 
+    def _cascade(self, todo: list[Change], view: View) -> Iterator[Pending]:
+        """Absorb what cascades do to children, and to their children in turn."""
+        done: set[Change] = set()
+        while todo := [each for each in todo if each not in done]:
+            done.update(now := self._cascader.next_round(todo))
+            made = list(self._cascader.resolve(now, view))
+            todo += (change for change in made if change.key == EVERY_KEY)
+            rows = self.admit([c for c in made if c.key != EVERY_KEY], keeps_all=True)
+            for piece in _pieces(rows, self._tuning.page_rows):
+                yield (pending := self.absorb(piece, view))
+                todo += self._cascader.owed(pending, view)
+
     def _delete(self, garbage: Garbage) -> None:
         self.state.delete(garbage)
 
     def _reject_patches(self, patches: dict[bytes, Change], generation: bytes) -> None:
         for change in _lacking(patches, self.state.get(patches), self.state.floors()).values():
+            upstream = self._job.upstream_of(self._job.sources[change.source], change.version)
+            if position_of(change.version) < self._view().release.snapshot(upstream.name).end:
+                continue  # the row was deleted before the snapshot got to it
             problem = (
                 f"{change.source} {self._job.sources[change.source].key.describe(change.key)}: the "
                 "change leaves fields out, and the store has no row to take them from. Run "
@@ -264,18 +301,39 @@ class Writer:
             self.context.reject(letter, InputError(f"{change.place}: {problem}"))
 
     def _truncate(self, change: Change, generation: bytes) -> None:
-        name = change.source
-        if self._job.sources[name].options.on_truncate == "stop":
+        name, source = change.source, self._job.sources[change.source]
+        if source.gathers_tables:
+            raise InputError(
+                f"{change.place}: one of the tables of {name} was truncated: run `tidemill full "
+                "--allow-deletes` on a new snapshot"
+            )
+        if source.options.on_truncate == "stop":
             raise InputError(
                 f"{change.place}: {name} was truncated: set `on_truncate: delete` on the source, "
                 "or run `tidemill full --allow-deletes` on a new snapshot"
             )
-        self.state.truncate(name, generation + change.version)
+        floor = self._job.upstream_of(source, change.version).floor_name(source)
+        self.state.truncate(floor, generation + change.version)
         for root, chain in self._job.chains.items():
             if name in (root, *(read.source for read in chain.reads)):
                 start = self.mirror.prefixes[root]
                 for pending in self.build_range(chain, start, after(start)):
                     self.propagate(pending)
+
+
+def _not_stale(changes: list[Change], floors: Mapping[str, bytes]) -> list[Change]:
+    """Leave out those that the last snapshot, or a truncate, has replaced."""
+    lowest = {name: floor[STAMP.version] for name, floor in floors.items() if type(floor) is bytes}
+
+    def is_current(change: Change) -> bool:
+        floor = floor_for(STAMP.join(0, change.version), floors[change.source])
+        return change.version >= floor[STAMP.version]
+
+    return [
+        c
+        for c in changes
+        if (c.version >= lowest[c.source] if c.source in lowest else is_current(c))
+    ]
 
 
 def _pieces(items: list[T], size: int) -> list[list[T]]:
@@ -301,7 +359,8 @@ def _lacking(
         for row, change in changes.items()
         if change.value.startswith(PARTIAL)
         and (cells := accepted(rows.get(row, {}), floors[change.source]))
-        and max(cells) >= floors[change.source]
-        and cells[max(cells)]
+        and max(cells) >= floor_for(max(cells), floors[change.source])
+        and cells[max(cells)].startswith(PARTIAL)
+        and not any(value.startswith(CONDITIONAL) for value in cells.values())
         and not newest(cells, floors[change.source])
     }

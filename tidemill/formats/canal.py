@@ -1,10 +1,14 @@
 """Canal's flat JSON messages: many rows in one, every value text, and no log position."""
 
+import re
 from collections.abc import Iterator, Mapping
+from functools import partial
 from itertools import zip_longest
 from typing import Any
 
+from tidemill.formats.lines import respelled
 from tidemill.formats.message import Op, RowChange, row_or_none
+from tidemill.formats.statements import chosen, members
 from tidemill.model.errors import InputError
 from tidemill.model.schemas import SourceSchema
 
@@ -15,7 +19,7 @@ def recognises(document: dict[str, Any]) -> bool:
     return "type" in document and ("es" in document or "isDdl" in document)
 
 
-def parse(document: dict[str, Any]) -> Iterator[RowChange]:
+def parse(document: dict[str, Any], origin: tuple[str, ...]) -> Iterator[RowChange]:
     kind, rows, olds = str(document["type"]), document.get("data"), document.get("old") or []
     place = str(document.get("table")), (document.get("database"),)
     if kind == "TRUNCATE":
@@ -34,16 +38,26 @@ def parse(document: dict[str, Any]) -> Iterator[RowChange]:
                 document.get("es"),
                 number,
                 is_minimal=True,
-                spell=_spell,
+                spell=partial(_spell, document.get("mysqlType")),
             )
     elif rows:  # any other type is DDL, whatever `isDdl` says
         raise InputError(f"rows of the unknown type {kind[:20]!r}")
 
 
-def _spell(source: SourceSchema, row: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Canal gives a binary value as one character for each byte."""
-    binary = (field for field, kind in source.types.items() if kind.python is bytes)
-    try:
-        return {**row, **{f: row[f].encode("latin-1") for f in binary if row.get(f) is not None}}
-    except (AttributeError, UnicodeError):
-        raise InputError("a bytes field does not hold a binary column") from None
+def _spell(columns: Any, source: SourceSchema, row: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Canal gives bytes as one character each, an ENUM as its number, and a SET as its bits."""
+    spelled, types = dict(row), respelled(source, columns) if isinstance(columns, dict) else {}
+    for field, kind in source.types.items():
+        if (value := row.get(field)) is None:
+            continue
+        column = str(types.get(field))
+        try:
+            if kind.python is bytes:
+                spelled[field] = value.encode("latin-1")
+            elif kind.python is str and re.match(r"(?i)enum\(", column) and value.isdecimal():
+                spelled[field] = ["", *members(column)][int(value)]
+            elif kind.python is str and re.match(r"(?i)set\(", column) and value.isdecimal():
+                spelled[field] = chosen(members(column), int(value))
+        except (AttributeError, IndexError, UnicodeError):
+            raise InputError(f"field {field!r} does not hold a {kind.name} column") from None
+    return spelled

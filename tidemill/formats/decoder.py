@@ -1,43 +1,50 @@
 """Turn a message of any format into changes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
+from msgspec.structs import replace
+
 from tidemill.formats import canal, debezium, maxwell
 from tidemill.formats.json import read_json
-from tidemill.formats.lines import read_line
-from tidemill.formats.message import Message, Row, RowChange
+from tidemill.formats.lines import read_line, respelled
+from tidemill.formats.message import Message, Row, RowChange, Unfollowable
 from tidemill.model import change
-from tidemill.model.change import Change, Position, parse_position, version
+from tidemill.model.cascades import cascades
+from tidemill.model.change import Change, Position, parse_position
 from tidemill.model.errors import InputError, unknown
 from tidemill.model.job import Job
 from tidemill.model.limits import MAX_IGNORED, MAX_RECORD_BYTES
 from tidemill.model.schemas import SourceSchema
+from tidemill.model.upstreams import Upstream
 
 FORMATS = {"debezium": debezium, "canal": canal, "maxwell": maxwell}
 MAX_KNOWN_TABLES = 10_000
 FULL_ROWS = "binlog_row_image=FULL on MySQL, or REPLICA IDENTITY FULL on PostgreSQL"
-
-
-class WrongFormat(InputError):
-    """Every message would fail alike, so this is never a dead letter."""
+LOWEST = 0, 0, 0
 
 
 class Decoder:
-    """Matches messages with the job's sources, and gives each change its key and version."""
+    """Matches one upstream's messages with sources, and gives each change its key and version."""
 
-    def __init__(self, job: Job, format: str, epoch: int) -> None:
-        self._position_kind, self._format, self._epoch = job.position_kind, format, epoch
-        self._sources: dict[str, list[SourceSchema]] = {}
-        self._job = job
+    def __init__(
+        self,
+        job: Job,
+        format: str,
+        upstream: Upstream,
+        check_table: Callable[[RowChange, list[SourceSchema]], None] = lambda *first: None,
+    ) -> None:
+        self._job, self._format, self._upstream = job, format, upstream
+        self._check_table, self._captured = check_table, job.captured_by(upstream.name)
         self._named: dict[tuple[str, ...], list[SourceSchema]] = {}
-        for source in job.captured.values():
-            self._sources.setdefault(source.upstream.lower(), []).append(source)
         self._known_tables: dict[tuple[Any, ...], list[SourceSchema]] = {}
-        self.ignored: set[str] = set()
-        """Columns that changes had, and the job does not declare."""
-        self.other_tables: set[str] = set()
+        self.foreign_keys = list(job.foreign_keys)
+        self.parents: dict[str, SourceSchema] = {}
+        """Tables that are no sources, and matter only for what they cascade to."""
+        self.snapshot: Position = LOWEST
+        self.notes: set[str] = set()
+        """For the summary: `ignored:` columns, `absent:` fields and `other:` tables."""
 
     def event_sources(self, origin: tuple[str, ...]) -> list[SourceSchema]:
         """Return the sources whose events come under these names. With none, they are changes."""
@@ -45,10 +52,10 @@ class Decoder:
             fed = [source for source in self._job.events.values() if not source.options.poll]
             named = ([s for s in fed if name.lower() in _names(s)] for name in origin)
             found = next(filter(None, named), [])
-            if not (found or self._job.captured):
+            if not (found or self._captured):
                 if len(fed) != 1:
                     names = [source.upstream for source in fed]
-                    raise WrongFormat(unknown("source of events", (*origin, "")[0], names))
+                    raise Unfollowable(unknown("source of events", (*origin, "")[0], names))
                 found = fed
             self._named[origin] = found
         return self._named[origin]
@@ -59,71 +66,127 @@ class Decoder:
             raw = read_line(source, message.data)
             if not raw.keys() <= source.types.keys():
                 self._ignore(source, raw)
-            changes.append(change.event(source, raw, self._epoch, message.place, message.time_ms))
+            changes.append(
+                change.event(source, raw, self._job.epoch, message.place, message.time_ms)
+            )
         return changes
 
     def decode(self, message: Message | RowChange) -> list[tuple[RowChange, list[Change]]]:
         """Return each row change of a source, with its changes. A heartbeat or DDL has none."""
         if isinstance(message, RowChange):
-            return self._convert(message, Message(b"", message.place))
-        if (document := read_json(message.data)) is None:
-            return []
-        if not isinstance(document, dict):
-            raise InputError(f"expected a {self._format} message, which is a JSON object")
-        if not FORMATS[self._format].recognises(document):
-            for name, other in FORMATS.items():
-                if other.recognises(document):
-                    raise WrongFormat(f"this is not {self._format}'s format; try --format {name}")
-            events = " or ".join(source.upstream for source in self._job.events.values())
-            hint = f"; events come in a file or topic named {events}" * bool(events)
-            raise InputError(f"this is not a {self._format} message, with its envelope{hint}")
+            parsed, message = [message], Message(b"", message.place)
+        else:
+            parsed = self._parse(message)
         return [
-            (given, self._changes(source, given, message))
-            for given in FORMATS[self._format].parse(document)
+            (given, made)
+            for given in parsed
             for source in self._sources_of(given)
+            if (made := self._changes(source, given, message))
         ]
 
-    def _convert(self, given: RowChange, message: Message) -> list[tuple[RowChange, list[Change]]]:
-        """Return the changes of each source that mirrors this row's table."""
-        return [(given, self._changes(each, given, message)) for each in self._sources_of(given)]
+    def _parse(self, message: Message) -> list[RowChange]:
+        if (document := read_json(message.data)) is None:
+            is_keyed = message.key and self._format == "debezium"
+            return debezium.tombstone(read_json(message.key), message.origin) if is_keyed else []
+        if not isinstance(document, dict):
+            raise InputError(f"expected a {self._format} message, which is a JSON object")
+        if FORMATS[self._format].recognises(document):
+            return list(FORMATS[self._format].parse(document, message.origin))
+        for name, other in FORMATS.items():
+            if other.recognises(document):
+                raise Unfollowable(f"this is not {self._format}'s format; try --format {name}")
+        if "record-type" in str(document.get("metadata")):
+            raise Unfollowable("this is a message of AWS DMS, which Tidemill cannot read")
+        events = " or ".join(source.upstream for source in self._job.events.values())
+        hint = f"; events come in a file or topic named {events}" * bool(events)
+        hint += f"; a flattened one needs {debezium.FLAT_FIELDS}" * (self._format == "debezium")
+        raise InputError(f"this is not a {self._format} message, with its envelope{hint}")
 
     def _sources_of(self, given: RowChange) -> list[SourceSchema]:
+        if given.source:
+            known = self._job.captured.get(given.source) or self.parents.get(given.source)
+            return [known] if known else []
         try:
             return self._known_tables[given.table, given.databases]
         except (KeyError, TypeError):
             pass
-        names = {given.table, *(f"{each}.{given.table}" for each in given.databases)}
-        sources = [source for name in names for source in self._sources.get(name.lower(), ())]
-        if not sources and len(self.other_tables) < MAX_IGNORED:
-            self.other_tables.add(given.table[:64])
+        sources = [each for each in self._captured if each.name_for(given.table, given.databases)]
+        self._check_table(given, sources)
+        if not sources:
+            self._note(f"other:{given.table[:64]}")
         if len(self._known_tables) < MAX_KNOWN_TABLES:
             with suppress(TypeError):
                 self._known_tables[given.table, given.databases] = sources
         return sources
 
     def _changes(self, source: SourceSchema, given: RowChange, message: Message) -> list[Change]:
-        position, place = self._position(given, message), message.place
+        position = self._position(given, message)
+        if position == LOWEST < self.snapshot and given.op == "read":
+            return []  # the dump has loaded that row, or knows it to be gone
         # A row of the tool's own snapshot comes before a change at its position.
         run = change.TOOLS_SNAPSHOT if given.op == "read" else change.AFTER_EVERY_RUN
-        at = version(self._epoch, position, run)
+        try:
+            made = self._of_row(
+                source, given, self._upstream.version(source, position, run), message.place
+            )
+        except InputError:
+            if position < self.snapshot and not given.is_tombstone:
+                return []  # as from before a column was added. It would be dropped anyway
+            raise
+        if self.foreign_keys and given.cascades:
+            following = self._cascades(source, given, position, made)
+        else:
+            following = []
+        if source.gathers_tables and given.op != "truncate" and not given.is_tombstone:
+            shard = _shard(given)
+            made = [replace(each, value=change.from_shard(each.value, shard)) for each in made]
+        return following if source.name in self.parents else made + following
+
+    def _cascades(
+        self, source: SourceSchema, given: RowChange, at: Position, made: list[Change]
+    ) -> list[Change]:
+        if made[-1].value or not made[-1].key:
+            return []
+        new = source.key.decode(made[0].key) if len(made) > 1 else None
+        if given.new_key:
+            new = tuple(respelled(source, given.new_key).get(f) for f in source.key.fields)
+        old, keys = source.key.decode(made[-1].key), self.foreign_keys
+        shard, sources = _shard(given), self._job.sources
+        for key in keys if source.gathers_tables else ():
+            if (
+                key.parent == source.name
+                and sources[key.child].gathers_tables
+                and not key.child_shard
+            ):
+                raise Unfollowable(
+                    f"a row of {shard} has gone, and the message cannot say which table of "
+                    f"{key.child} that cascades to: stream from mysql://, which knows"
+                )
+        return list(cascades(sources, keys, self._upstream, at, source.name, old, new, shard))
+
+    def _of_row(
+        self, source: SourceSchema, given: RowChange, at: bytes, place: str
+    ) -> list[Change]:
+        """Return one change, or for a new key that one and then the delete of the old."""
         if given.op == "truncate":
             return [Change(source.name, change.EVERY_KEY, at, change.TOMBSTONE, place)]
         if (row := given.before if given.op == "delete" else given.after) is None:
             raise InputError(f"the {given.op} lacks its row")
         if given.op != "delete" and (new := self._plain(source, given, row, at, place)):
             return [new]
-        old_key = {
-            f: v for f in source.key.fields if (v := (given.before or {}).get(f)) is not None
-        }
+        before = respelled(source, given.before or {})
+        old_key = {f: v for f in source.key.fields if (v := before.get(f)) is not None}
         spell = given.spell or (lambda source, row: row)
         if given.op == "delete":
             return [change.delete(source, spell(source, old_key), at, place)]
-        row = self._known(source, given, old_key | row)
-        make = change.upsert if len(row) == len(source.types) else change.patch
-        new = make(source, spell(source, row), at, place)
+        row = {**old_key, **respelled(source, row)}
+        known = self._absent(source, given, before, row)
+        known |= spell(source, self._known(source, before, row))
+        make = change.upsert if len(known) == len(source.types) else change.patch
+        new = make(source, known, at, place)
         if given.op == "update" and old_key:
-            key = {field: row.get(field) for field in source.key.fields} | old_key
-            if (old := change.delete(source, spell(source, key), at, place)).key != new.key:
+            key = {**known, **spell(source, old_key)}
+            if (old := change.delete(source, key, at, place)).key != new.key:
                 if make is change.patch:
                     raise InputError(f"the key changes, but fields are left out: set {FULL_ROWS}")
                 return [new, old]
@@ -133,7 +196,7 @@ class Decoder:
         self, source: SourceSchema, given: RowChange, row: Row, at: bytes, place: str
     ) -> Change | None:
         """The short way, for a whole row that keeps its key and needs no converting."""
-        if not (given.is_plain and row.keys() >= source.types.keys()):
+        if not (given.is_plain and row.keys() >= source.types.keys()) or source.options.encodings:
             return None
         before, value = given.before or row, source.pack_plain(row)
         if not value or len(value) > MAX_RECORD_BYTES or debezium.may_be_unavailable(value):
@@ -145,48 +208,81 @@ class Decoder:
             self._ignore(source, row)
         return Change(source.name, source.key.of(row), at, value, place)
 
-    def _ignore(self, source: SourceSchema, row: Mapping[str, Any]) -> None:
-        if len(self.ignored) < MAX_IGNORED:
-            others = row.keys() - source.types.keys()
-            self.ignored |= {f"{source.name}.{name[:64]}" for name in others}
+    def _note(self, note: str) -> None:
+        if len(self.notes) < 3 * MAX_IGNORED:
+            self.notes.add(note)
 
-    def _known(self, source: SourceSchema, given: RowChange, row: Row) -> Row:
-        """Return the declared fields whose values the row change tells."""
-        if row.keys() != source.types.keys():
-            self._ignore(source, row)
-            only_key = (given.before or {}).keys() <= set(source.key.fields)
-            for field in source.types:
-                if field not in row and not (
-                    given.op == "update" and given.is_minimal and only_key
-                ):
-                    raise InputError(
-                        f"the change lacks {source.name}.{field}. If the column has gone, take it "
-                        f"out of the job; if not, set {FULL_ROWS}"
-                    )
+    def _ignore(self, source: SourceSchema, row: Mapping[str, Any]) -> None:
+        for name in row.keys() - source.types.keys():
+            self._note(f"ignored:{source.name}.{name[:64]}")
+
+    def _known(self, source: SourceSchema, before: Mapping[str, Any], row: Row) -> Row:
+        """Return the declared fields whose values the row tells."""
+        self._ignore(source, row)
         known = {field: row[field] for field in source.types if field in row}
         for field in [field for field, value in known.items() if debezium.is_unavailable(value)]:
-            known[field] = (given.before or {}).get(field)
+            known[field] = before.get(field)
             if known[field] is None or debezium.is_unavailable(known[field]):
                 del known[field]
         return known
 
+    def _absent(
+        self, source: SourceSchema, given: RowChange, before: Mapping[str, Any], row: Row
+    ) -> Row:
+        """Return values for the fields that a row lacks, unless they keep those that they had."""
+        values, defaults = {}, source.options.defaults
+        is_patch = (
+            given.op == "update" and given.is_minimal and before.keys() <= {*source.key.fields}
+        )
+        for field in (field for field in source.types if field not in row and not is_patch):
+            if field in defaults:
+                values[field] = defaults[field]
+            elif given.lacks_nulls and (given.op != "update" or field in before):
+                values[field] = None
+                self._note(f"absent:{source.name}.{field}")
+            else:
+                raise InputError(
+                    f"the change lacks {source.name}.{field}. If the column has gone, take it out "
+                    "of the job. If it was added later, or nulls are left out, give its value in "
+                    f"the source's `defaults`. If neither, set {FULL_ROWS}"
+                )
+        return values
+
     def _position(self, given: RowChange, message: Message) -> Position:
+        ours = self._upstream.kind
         if given.position is not None:
-            return parse_position(given.position, self._position_kind)
+            return parse_position(given.position, ours)
         try:
-            if self._position_kind == "time":
+            if ours == "time":
                 return _whole(given.time_ms), message.offset * bool(given.time_ms), given.row
-            if self._position_kind == "lsn":
+            if ours == "lsn":
                 return 0, _whole(given.lsn), 0
             return _whole(given.file.rpartition(".")[2]), _whole(given.offset), given.row
         except (AttributeError, ValueError):
-            problem = f"the change has no {self._position_kind} position"
+            problem = f"the change has no {ours} position"
         kind = "lsn" if given.lsn else "binlog" if given.file else "time"
-        if self._position_kind in ("time", kind) or (self._format == "debezium" and kind == "time"):
-            raise InputError(problem)
-        remedy = f"set `versions: {kind}` in the job"
+        if given.is_tombstone or (given.op == "read" and kind == "time" and not given.connector):
+            return LOWEST  # as in an incremental snapshot. Any change must beat it
+        if given.connector:
+            raise Unfollowable(
+                f"{given.connector}'s positions cannot be compared: set `versions: time` "
+                f"{self._upstream.where}, if a row's changes share a partition"
+            )
+        if ours in ("time", kind) or (self._format == "debezium" and kind == "time"):
+            hint = f"; a flattened one needs {debezium.FLAT_FIELDS}" * (not any(given.databases))
+            raise InputError(problem + hint)
+        remedy = f"set `versions: {kind}` {self._upstream.where}"
         hint = ", or output_binlog_position=true in Maxwell" * (self._format == "maxwell")
-        raise WrongFormat(f"{problem}: {remedy}{hint}")
+        raise Unfollowable(f"{problem}: {remedy}{hint}")
+
+
+def shard_name(database: object, table: str) -> str:
+    """For PostgreSQL, the database is the schema."""
+    return f"{database}.{table}".lower()
+
+
+def _shard(given: RowChange) -> str:
+    return shard_name(next(filter(None, given.databases[::-1]), ""), given.table)
 
 
 def _names(source: SourceSchema) -> set[str]:

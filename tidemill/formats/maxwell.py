@@ -20,7 +20,7 @@ def recognises(document: dict[str, Any]) -> bool:
     return "type" in document and "ts" in document and not {"es", "isDdl"} & document.keys()
 
 
-def parse(document: dict[str, Any]) -> Iterator[RowChange]:
+def parse(document: dict[str, Any], origin: tuple[str, ...]) -> Iterator[RowChange]:
     kind, row = str(document["type"]), row_or_none(document.get("data"))
     if kind not in OPS:  # DDL, heartbeats, and the two ends of a bootstrap
         if row:
@@ -31,7 +31,9 @@ def parse(document: dict[str, Any]) -> Iterator[RowChange]:
     before, after = (row, None) if kind == "delete" else (old, row)
     if kind == "bootstrap-insert":
         # Its time is when it was sent, and not when it was read: any change must beat it.
-        yield RowChange("read", *place, before, after, 0, 0, ".0", 0, spell=_spell)
+        yield RowChange(
+            "read", *place, before, after, 0, 0, ".0", 0, spell=_spell, lacks_nulls=True
+        )
         return
     file, _, offset = str(document.get("position")).rpartition(":")
     yield RowChange(
@@ -46,6 +48,7 @@ def parse(document: dict[str, Any]) -> Iterator[RowChange]:
         server=document.get("server_id"),
         is_minimal=True,
         spell=_spell,
+        lacks_nulls=True,
     )
 
 

@@ -12,6 +12,10 @@ Row = dict[str, Any]
 Op = Literal["insert", "update", "delete", "read", "truncate"]
 
 
+class Unfollowable(InputError):
+    """Later messages would fail alike, or be wrong, so this is never a dead letter."""
+
+
 class Message(msgspec.Struct, frozen=True, gc=False):
     """Bytes as they came from a file or a broker: changes in some format, or one event."""
 
@@ -24,6 +28,8 @@ class Message(msgspec.Struct, frozen=True, gc=False):
     time_ms: int = 0
     """When the broker got it."""
     partition: str = ""
+    key: bytes = b""
+    """Kafka's key, as JSON. It counts only in a tombstone, whose `data` is `null`."""
 
 
 class RowChange(msgspec.Struct, frozen=True, gc=False):
@@ -52,6 +58,18 @@ class RowChange(msgspec.Struct, frozen=True, gc=False):
     place: str = ""
     partition: str = ""
     """Both are set by a feed that gives it with no message around it."""
+    source: str = ""
+    """Set by a feed that knows which source the table belongs to."""
+    new_key: Row | None = None
+    """For a delete that is the first half of a change of the key."""
+    cascades: bool = True
+    """False if the database did not look at its foreign keys."""
+    lacks_nulls: bool = False
+    """A column that an insert leaves out is null."""
+    connector: str = ""
+    """The name of its database, if that has positions of a kind that we do not know."""
+    is_tombstone: bool = False
+    """It has no position of its own."""
 
 
 def row_or_none(value: Any) -> Row | None:

@@ -10,12 +10,14 @@ from pathlib import Path
 from tidemill.jobfile.chain import ChainChecker
 from tidemill.jobfile.code import Code
 from tidemill.jobfile.document import Document
+from tidemill.jobfile.sources import check_foreign_keys
 from tidemill.jobfile.subchains import lay_out
 from tidemill.jobfile.tables import Tables
 from tidemill.jobfile.variables import Variables
 from tidemill.model.errors import JobError, unknown
 from tidemill.model.job import Chain, Job, Step
 from tidemill.model.spec import JobSpec, ReceiverSpec, SubchainSpec
+from tidemill.model.upstreams import Upstream
 
 TIMING = "time", "arrived", "lateness"
 
@@ -38,6 +40,8 @@ def load_job(path: str | Path) -> Job:
     if spec and not known.tables:
         document.report((), "the job writes nothing: give `tables`, `totals` or `variables`")
     _check_sinks(document, code, known)
+    check_foreign_keys(document, known.inputs)
+    upstreams = _upstreams(document, spec, known) if spec else {}
     data = _data_files(document, spec.files if spec else [])
     document.raise_problems()
 
@@ -60,6 +64,7 @@ def load_job(path: str | Path) -> Job:
         nodes=variables.nodes,
         absences=variables.absences,
         receivers={name: receiver for name, receiver in receivers.items() if receiver},
+        upstreams=upstreams,
     )
 
 
@@ -75,6 +80,23 @@ def just_its_name(path: str | Path) -> Job | None:
     file = job_file(path)
     name = re.search(rb"^name:\W*([\w-]+)", file.read_bytes(), re.MULTILINE)
     return name and Job(file.resolve(), name[1].decode(), "", 0, {}, {}, {}, "", {}, frozenset())
+
+
+def _upstreams(document: Document, spec: JobSpec, known: Tables) -> dict[str, Upstream]:
+    found = {
+        name: Upstream(name, each.versions, each.epoch, each.format, tuple(each.writers))
+        for name, each in ({"": spec} | spec.upstreams).items()
+    }
+    for key in {"versions", "writers"} & spec.model_fields_set if spec.upstreams else ():
+        document.report((key,), f"with `upstreams`, each has its own `{key}`", at_key=True)
+    used = {name for source in known.inputs.values() if source for name in source.upstreams}
+    for name in spec.upstreams if all(known.inputs.values()) else ():
+        if name not in used:
+            document.report(("upstreams", name), "no source has this upstream", at_key=True)
+        if [each.tag for each in found.values()].count(found[name].tag) > 1:
+            problem = "by chance, this name has the hash of another: choose a different one"
+            document.report(("upstreams", name), problem, at_key=True)
+    return found
 
 
 def _chains(document: Document, code: Code, known: Tables) -> dict[str, tuple[Step, ...]]:

@@ -1,23 +1,27 @@
 """Check a declared source."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from datetime import date, datetime
 from typing import Any
 
 from tidemill.jobfile.document import Document, Where
-from tidemill.model.errors import unknown
+from tidemill.model.errors import InputError, unknown
+from tidemill.model.records import convert
 from tidemill.model.schemas import EVENT_ID, SourceSchema
 from tidemill.model.spec import PollSpec, SourceSpec
 from tidemill.model.types import Type, parse_type
 
 FOR_EVENTS = {"id", "arrived", "lateness", "keep", "pairs", "pattern", "time_format"}
+FOR_CHANGES = {"upstream", "foreign_keys", "encodings", "defaults"}
 
 
 def check_source(document: Document, name: str, raw: Any) -> SourceSchema | None:
     where = "sources", name
     if not (spec := document.validate(SourceSpec, raw, where)):
         return None
+    if spec.key and not (spec.poll or spec.upstream) and len(document.section("upstreams")) == 1:
+        spec = spec.model_copy(update={"upstream": list(document.section("upstreams"))})
     types = {field: parse_type(spelling) for field, spelling in spec.fields.items()}
     with document.watching() as problems:
         check_key(document, (*where, "key"), spec.key or (), types)
@@ -25,7 +29,8 @@ def check_source(document: Document, name: str, raw: Any) -> SourceSchema | None
         for option in "time", "arrived":
             if field := getattr(spec, option):
                 check_time(document, (*where, option), field, types)
-        for within, message in _mistakes(spec):
+        upstreams = document.section("upstreams")
+        for within, message in *_mistakes(spec), *_capture_mistakes(spec, upstreams):
             document.report((*where, *within), message, at_key=True)
     return None if problems else SourceSchema(name, spec)
 
@@ -71,6 +76,43 @@ def _mistakes(spec: SourceSpec) -> Iterable[tuple[Where, str]]:
             yield ("pattern",), f"the pattern has no group (?P<{field}>...)"
     if spec.poll:
         yield from ((("poll",), message) for message in _poll_mistakes(spec.poll, spec.fields))
+
+
+def _capture_mistakes(spec: SourceSpec, upstreams: Collection[str]) -> Iterable[tuple[Where, str]]:
+    if spec.poll or not spec.key:
+        for option in sorted(FOR_CHANGES & spec.model_fields_set):
+            yield (option,), f"`{option}` is for a table that has a log of changes"
+        if len(spec.table or ()) > 1:
+            yield ("table",), "only a table that has a log of changes can have shards"
+    elif upstreams and not spec.upstream:
+        yield (), f"give its `upstream`: {', '.join(upstreams)}"
+    for name in set(spec.upstream or ()) - set(upstreams):
+        yield ("upstream",), unknown("upstream", name, upstreams)
+    if len(set(spec.upstream or ())) < len(spec.upstream or ()):
+        yield ("upstream",), "an upstream is named twice"
+    for option in "encodings", "defaults":
+        for field in getattr(spec, option).keys() - spec.fields.keys():
+            yield (option, field), unknown("field", field, spec.fields)
+    for field in spec.defaults.keys() & spec.fields.keys():
+        try:
+            convert(field, parse_type(spec.fields[field]), spec.defaults[field])
+        except InputError as error:
+            yield ("defaults", field), str(error)
+
+
+def check_foreign_keys(document: Document, sources: Mapping[str, SourceSchema | None]) -> None:
+    for name, source in sources.items():
+        for index, key in enumerate(source.options.foreign_keys if source else ()):
+            assert source
+            where, parent = ("sources", name, "foreign_keys", index), sources.get(key.source)
+            if key.source not in sources:
+                document.report((*where, "source"), unknown("source", key.source, sources))
+            elif check_key(document, (*where, "by"), key.by, source.types) and parent:
+                if len(key.by) != len(parent.key.fields):
+                    message = f"give a field for each of ({', '.join(parent.key.fields)})"
+                    document.report((*where, "by"), message)
+                elif parent.is_event or not set(parent.upstreams) & set(source.upstreams):
+                    document.report((*where, "source"), "the two must be tables of one upstream")
 
 
 def _poll_mistakes(poll: PollSpec, fields: Mapping[str, str]) -> Iterable[str]:

@@ -4,7 +4,7 @@ import hashlib
 import re
 import struct
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from contextlib import suppress
 from datetime import timedelta
 from operator import attrgetter
@@ -26,15 +26,30 @@ EXAMPLES = {"binlog": "mysql-bin.000007:4", "lsn": "16/B374D848", "time": "2020-
 
 _VERSION = struct.Struct(">HQQIQ")
 VERSION_BYTES = _VERSION.size
+TAG, NO_TAG = slice(2, 4), bytes(2)
+"""Two bytes that no position needs. They tell the upstreams of one source apart."""
+_UNTAGGED = (1 << 48) - 1
 # A snapshot's position is that of the first change it lacks, so a change beats any run there.
 AFTER_EVERY_RUN = (1 << 64) - 1
 TOOLS_SNAPSHOT = AFTER_EVERY_RUN - 2
 """The run of a row that a capture tool read, and did not see change."""
+BEFORE_MESSAGE = AFTER_EVERY_RUN - 1
+"""That of a tombstone, which borrows the position of the message after it."""
+CASCADES = TOOLS_SNAPSHOT - 2
+"""Each foreign key has one a little below this."""
 TOMBSTONE = b""
 PARTIAL = b"\xc1"
 """Begins a value that holds only some fields. No packed record begins with it."""
+CONDITIONAL = PARTIAL * 2
+"""Begins a change by a foreign key, which counts only if the row still names that parent."""
+CONDITION = "\0"
+"""Its entry for that parent's key, and for whether the row is deleted."""
+SHARD = ""
+"""In a source that gathers tables, the entry that names a value's table. Alone, it is a delete."""
 EVERY_KEY = b""
-"""The key of a truncate."""
+"""The key of a truncate, or of a cascade."""
+
+_entries = msgspec.msgpack.Decoder(dict[str, msgspec.Raw]).decode
 
 
 class Version(NamedTuple):
@@ -120,11 +135,20 @@ def delete(source: SourceSchema, raw: Mapping[str, Any], version: bytes, place: 
     return Change(source.name, source.key.of(raw), version, TOMBSTONE, place)
 
 
-def collapse(changes: Iterable[Change]) -> list[Change]:
-    """Leave out each change that a later one replaces. The rest come by row, oldest first."""
+def from_shard(value: bytes, shard: str) -> bytes:
+    packed = value.removeprefix(PARTIAL)
+    fields = _entries(packed) if packed else {}
+    return value[: len(value) - len(packed)] + pack(fields | {SHARD: shard})
+
+
+def collapse(changes: Iterable[Change], spared: Container[str] = ()) -> list[Change]:
+    """Leave out each change that a later one replaces. The rest come by row, oldest first.
+
+    All changes of the `spared` sources stay.
+    """
     kept: list[Change] = []
     for change in sorted(changes, key=attrgetter("source", "key", "version")):
-        if not change.value.startswith(PARTIAL):
+        if not (change.value.startswith(PARTIAL) or change.source in spared):
             while kept and kept[-1].key == change.key and kept[-1].source == change.source:
                 kept.pop()
         kept.append(change)
@@ -139,24 +163,19 @@ def version(epoch: int, position: Position, run: int = AFTER_EVERY_RUN) -> bytes
         raise InputError(f"{position} is not a position in a log") from None
 
 
-def snapshot_version(epoch: int, position: Position) -> bytes:
-    """Return a version above that of every dump at this position, and below every change there."""
-    return version(epoch, position, AFTER_EVERY_RUN - 1)
-
-
 def just_above(version: bytes) -> bytes:
     """Return the version of a dump's record that was replayed. Runs are even, so no dump has it."""
     return version and (int.from_bytes(version) | 1).to_bytes(len(version))
 
 
 def position_of(version: bytes) -> Position:
-    position: Position = _VERSION.unpack(version)[1:4]
-    return position
+    _, number, offset, row, _ = _VERSION.unpack(version)
+    return number & _UNTAGGED, offset, row
 
 
 def split_version(version: bytes) -> Version:
-    epoch, number, offset, row, run = _VERSION.unpack(version)
-    return Version(epoch, (number, offset, row), run)
+    epoch, *_, run = _VERSION.unpack(version)
+    return Version(epoch, position_of(version), run)
 
 
 def parse_position(text: str | int, kind: str) -> Position:

@@ -7,12 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from tidemill.model.aggregates import Aggregates
+from tidemill.model.cascades import ForeignKey, cascades
+from tidemill.model.change import TAG, Change, Position, delete
 from tidemill.model.errors import TidemillError, unknown
 from tidemill.model.executor import Executor
 from tidemill.model.expression import Expression
 from tidemill.model.records import Key, Record
 from tidemill.model.schemas import SourceSchema, Table
 from tidemill.model.spec import AbsenceSpec, Pace, ReceiverSpec, RuleSpec
+from tidemill.model.upstreams import Upstream
 from tidemill.model.wiring import Read
 
 
@@ -127,8 +130,8 @@ class Job:
     path: Path
     name: str
     position_kind: str
-    """The job file's `versions`: `binlog`, `lsn` or `time`."""
     epoch: int
+    """Both are those of the nameless upstream."""
     sources: dict[str, SourceSchema]
     """The declared ones, and the tables that serve as sources."""
     tables: dict[str, Table]
@@ -146,6 +149,8 @@ class Job:
     """Each comes after those that it reads."""
     absences: dict[str, Absence] = field(default_factory=dict)
     receivers: dict[str, ReceiverSpec] = field(default_factory=dict)
+    upstreams: dict[str, Upstream] = field(default_factory=dict)
+    """Always with the nameless one."""
 
     @cached_property
     def inputs(self) -> dict[str, SourceSchema]:
@@ -159,6 +164,20 @@ class Job:
     def captured(self) -> dict[str, SourceSchema]:
         """The sources that have a snapshot and a log of changes."""
         return {n: s for n, s in self.inputs.items() if not (s.is_event or s.options.poll)}
+
+    @cached_property
+    def foreign_keys(self) -> list[ForeignKey]:
+        return [
+            ForeignKey(name, tuple(key.by), key.source, key.on_delete, key.on_update)
+            for name, source in self.captured.items()
+            for key in source.options.foreign_keys
+        ]
+
+    @cached_property
+    def floors(self) -> dict[str, tuple[SourceSchema, Upstream]]:
+        """Each captured source with each of its upstreams, by the name of that pair's floor."""
+        pairs = ((s, self.upstreams[name]) for s in self.captured.values() for name in s.upstreams)
+        return {upstream.floor_name(source): (source, upstream) for source, upstream in pairs}
 
     @cached_property
     def mirrored(self) -> set[str]:
@@ -178,9 +197,26 @@ class Job:
 
     @property
     def indexes(self) -> list[tuple[str, tuple[str, ...]]]:
-        """Each (source, fields) by which some step asks for children."""
+        """Each (source, fields) by which some step, or a foreign key, asks for children."""
         reads = (read for chain in self.chains.values() for read in chain.reads)
-        return sorted({(read.source, read.fields) for read in reads if read.children})
+        asked = {(read.source, read.fields) for read in reads if read.children}
+        return sorted(asked | {(key.child, key.by) for key in self.foreign_keys})
+
+    def deletion(
+        self, source: SourceSchema, record: Mapping[str, Any], upstream: Upstream, at: Position
+    ) -> list[Change]:
+        """Return the delete of a row, and what its foreign keys make follow from that."""
+        gone = delete(source, record, upstream.version(source, at))
+        old = source.key.decode(gone.key)
+        return [gone, *cascades(self.sources, self.foreign_keys, upstream, at, source.name, old)]
+
+    def captured_by(self, upstream: str) -> list[SourceSchema]:
+        return [source for source in self.captured.values() if upstream in source.upstreams]
+
+    def upstream_of(self, source: SourceSchema, version: bytes = b"") -> Upstream:
+        """Return the upstream that a version of a source is from, or else its first."""
+        found = [self.upstreams[name] for name in source.upstreams]
+        return next((each for each in found if each.tag == version[TAG]), found[0])
 
     def horizon_of(self, node: Node, horizons: Mapping[str, int]) -> int:
         """Return the time up to which what a node stores may have expired."""

@@ -1,9 +1,11 @@
 """Sources and tables, and what tells their kinds apart."""
 
+import re
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from datetime import date, datetime
+from functools import cached_property, partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -13,7 +15,7 @@ from tidemill.model.errors import InputError
 from tidemill.model.records import Record, Schema, convert, pack
 from tidemill.model.spec import SourceSpec, Stored
 from tidemill.model.times import to_ms
-from tidemill.model.types import TYPES, Type
+from tidemill.model.types import TYPES, Moments, Type, parse_type
 
 EVENT_ID = "event_id"
 """The field that an event with no `id` of its own gets: a hash of its content."""
@@ -26,9 +28,16 @@ class SourceSchema(Schema):
         self.is_event, self.is_table = not spec.key, table is not None
         self.declared = list(spec.fields)
         hashed = {EVENT_ID: "str"} if self.is_event and not spec.id else {}
-        super().__init__(table.types if table else spec.fields | hashed, _key(spec))
+        types = {n: _with_options(parse_type(t), spec) for n, t in (spec.fields | hashed).items()}
+        super().__init__(table.types if table else types, _key(spec))
         self.name = name
-        self.upstream = spec.table or name
+        self.tables = spec.table or [name]
+        """Its names upstream, or patterns of them."""
+        self.upstream = self.tables[0]
+        self.upstreams = spec.upstream or [""]
+        """The names of the logs that its changes come by."""
+        self.gathers_tables = len(self.tables) > 1 or "*" in self.upstream
+        self.is_sharded = self.gathers_tables or len(self.upstreams) > 1
         self.options = spec
         self.table = table
         self.origin: str | None = name if self.is_event else None
@@ -37,6 +46,15 @@ class SourceSchema(Schema):
             self.origin = table.root.origin
         if self.is_event or table:
             self.unpack = self._tolerant(self.unpack)
+
+    def name_for(self, table: str, databases: Iterable[object] = ()) -> str | None:
+        """Return the one of `tables` that names this table, in any letter case."""
+        spellings = [table, *(f"{database}.{table}" for database in databases)]
+        for name in self.tables:
+            pattern = re.escape(name).replace(r"\*", "[^.]*")
+            if any(re.fullmatch(pattern, each, re.IGNORECASE) for each in spellings):
+                return name
+        return None
 
     def times(self, record: Record) -> tuple[int, int]:
         """Return when it happened, and when it arrived."""
@@ -70,6 +88,14 @@ class SourceSchema(Schema):
                 return {name: fitting(name, raw.get(name)) for name in self.types}
 
         return tolerant
+
+
+def _with_options(kind: Type, spec: SourceSpec) -> Type:
+    if kind.python in (date, datetime) and (spec.timezone or spec.infinity or spec.epoch_is_null):
+        # A capture tool sends a count only for a column without a zone. An event's is a moment.
+        how = Moments(spec.timezone, bool(spec.key), bool(spec.infinity), spec.epoch_is_null)
+        return replace(kind, convert=partial(how.convert, kind), plain=None)
+    return kind
 
 
 def _key(spec: SourceSpec) -> list[str]:

@@ -36,6 +36,10 @@ class Tuning(Options):
     live: bool = Field(True, description="Run whichever version of the job the store holds.")
     task_bytes: int = Field(16 << 20, gt=0, description="Most snapshot bytes that one task loads.")
     task_rows: int = Field(50_000, gt=0, description="Most rows, roughly, that one task builds.")
+    snapshot_rows_s: float | None = Field(
+        None, gt=0, description="Most rows a second that a dump reads from one database."
+    )
+    audit_rows_s: float = Field(500, gt=0, description="Most rows a second that an audit reads.")
     connectors: dict[str, dict[str, Any]] = Field({}, exclude=True)
     """The profile's sections for sources and sinks, by name. It reaches every task with the rest.
     """

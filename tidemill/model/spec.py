@@ -2,6 +2,7 @@
 
 import re
 from typing import Annotated, Any, Literal, Self
+from zoneinfo import ZoneInfo
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -26,6 +27,14 @@ def _pattern(text: str) -> str:
     except re.error as error:
         raise ValueError(f"this is not a regular expression: {error}") from None
     return text
+
+
+def _zone(name: str) -> str:
+    try:
+        ZoneInfo(name)
+    except (KeyError, OSError, ValueError):
+        raise ValueError(f"{name!r} is not a time zone, such as Europe/Oslo") from None
+    return name
 
 
 def _sink(text: str) -> str:
@@ -69,6 +78,28 @@ class PollSpec(Options):
     headers: dict[str, str] = Field({}, description="For HTTP: the request's headers.")
 
 
+class UpstreamSpec(Options):
+    versions: Literal["binlog", "lsn", "time"] = Field(
+        "binlog", description="What orders the changes: `binlog`, `lsn` or `time`."
+    )
+    epoch: int = Field(0, ge=0, lt=1 << 16, description="Raised when log positions start again.")
+    format: Literal["debezium", "canal", "maxwell"] = Field(
+        "debezium", description="That of its messages, unless `--format` gives another."
+    )
+    writers: list[int] = Field([], description="The ids of the servers that write to one binlog.")
+
+
+class ForeignKeySpec(Options):
+    by: Names = Field(description="The fields that hold the key of the parent.")
+    source: str = Field(description="The parent's source.")
+    on_delete: Literal["cascade", "set_null", "restrict"] = Field(
+        "cascade", description="As in the database: `cascade`, `set_null` or `restrict`."
+    )
+    on_update: Literal["cascade", "set_null", "restrict"] = Field(
+        "cascade", description="The same, for a change of the parent's key."
+    )
+
+
 class SourceSpec(Options):
     fields: Fields = Field(description="The fields to read and keep, with their types.")
     key: Names | None = Field(None, description="The primary key. A source of events has none.")
@@ -83,7 +114,28 @@ class SourceSpec(Options):
     )
     time_format: str | None = Field(None, description="How such a line spells `time`, as strptime.")
     poll: PollSpec | None = Field(None, description="Where to fetch the records, now and then.")
-    table: str | None = Field(None, description="Its name upstream, as TABLE or DATABASE.TABLE.")
+    upstream: Names | None = Field(None, description="Its upstream, or those of its shards.")
+    table: Names | None = Field(
+        None, description="Its name upstream, as TABLE or DATABASE.TABLE. Shards: a list, or `*`."
+    )
+    foreign_keys: list[ForeignKeySpec] = Field(
+        [], description="Those whose cascades the log leaves out. `mysql://` finds them itself."
+    )
+    timezone: Annotated[str, AfterValidator(_zone)] | None = Field(
+        None, description="The zone of its times that have none, as Asia/Shanghai. By default, UTC."
+    )
+    infinity: Literal["clamp"] | None = Field(
+        None, description="With `clamp`, an infinite time is the first or the last that there is."
+    )
+    epoch_is_null: bool = Field(
+        False, description="Read 1970-01-01 00:00 as null: Debezium sends a zero date so."
+    )
+    encodings: dict[str, Literal["bit", "time", "number"]] = Field(
+        {}, description="For Debezium without schemas, what a field is: `bit`, `time` or `number`."
+    )
+    defaults: dict[str, Any] = Field(
+        {}, description="A field's value where a change lacks it, as before its column was added."
+    )
     on_truncate: Literal["stop", "delete"] = Field(
         "stop", description="What a TRUNCATE does: `stop` or `delete`."
     )
@@ -91,8 +143,8 @@ class SourceSpec(Options):
         None, description="How Debezium sends them: `text` or `base64`."
     )
     columns: list[str] | None = Field(None, description="The columns of files with no header.")
-    dialect: Literal["quoted", "escaped", "plain"] | None = Field(
-        None, description="How its delimited files are written: `quoted`, `escaped` or `plain`."
+    dialect: Literal["quoted", "escaped", "plain", "spark"] | None = Field(
+        None, description="That of its delimited files: `quoted`, `escaped`, `plain` or `spark`."
     )
     cache: Literal["lru", "whole", "none"] = Field(
         "lru", description="How a worker holds what `lookup` reads: `lru`, `whole` or `none`."
@@ -212,12 +264,11 @@ class SubchainSpec(Options):
     steps: dict[Name, Any] = Field(min_length=1, description="Steps, as in a chain.")
 
 
-class JobSpec(Options):
+class JobSpec(UpstreamSpec):
+    """A job with no `upstreams` has one, which these same keys describe."""
+
     name: Name = Field(description="Names the job's state in the store.")
-    versions: Literal["binlog", "lsn", "time"] = Field(
-        "binlog", description="What orders the changes: `binlog`, `lsn` or `time`."
-    )
-    epoch: int = Field(0, ge=0, lt=1 << 16, description="Raised when log positions start again.")
+    upstreams: dict[Name, UpstreamSpec] = Field({}, description="Logs of changes, if several.")
     expressions: Literal["python", "sql"] = Field(
         "python", description="With `sql`, a step's expression treats every null as a total's does."
     )

@@ -2,12 +2,14 @@
 
 import base64
 import re
+import struct
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime, timedelta
 from decimal import Context, Decimal, Inexact, InvalidOperation
 from functools import cache, partial
 from typing import Any
+from zoneinfo import ZoneInfo
 
 import msgspec
 
@@ -18,10 +20,15 @@ EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 MAX_DIGITS = 1000
 WHOLE = re.compile(r"\s*([-+]?\d{1,20})(?:\.00?)?\s*")
+LONG = re.compile(rb"\d{19}").search
 TRUTH = dict.fromkeys(("true", "t", "yes", "y", "1"), True)
 TRUTH |= dict.fromkeys(("false", "f", "no", "n", "0"), False)
+INFINITE_DAYS = {2146033979: 1, -2147472692: 1, -2147472691: -1}
+"""By the number that Debezium's versions send, the sign."""
+INFINITE_COUNT = 9_223_372_036_000_000_000
 
 EXACT = Context(prec=2 * MAX_DIGITS, traps=[Inexact, InvalidOperation])
+_single = struct.Struct("f").pack
 to_json = msgspec.json.Encoder(order="deterministic").encode
 _with_numbers = msgspec.json.Encoder(order="deterministic", decimal_format="number").encode
 
@@ -102,10 +109,27 @@ def _bytes(value: Any) -> bytes:
         raise ValueError("write it in base64, or as \\x and hex") from None
 
 
+def infinity(value: Any, is_date: bool = False) -> int:
+    """Return 1 or -1 for PostgreSQL's infinite times, as it spells them and as Debezium does."""
+    if type(value) is int:
+        return (
+            INFINITE_DAYS.get(value, 0)
+            if is_date
+            else (value > INFINITE_COUNT) - (value < -INFINITE_COUNT)
+        )
+    return {"infinity": 1, "-infinity": -1}.get(value.lower(), 0) if isinstance(value, str) else 0
+
+
+def _refuse_infinity(value: Any, is_date: bool = False) -> None:
+    if infinity(value, is_date):
+        raise ValueError("it is infinite; set `infinity: clamp` on the source")
+
+
 def _moment(text: str) -> datetime | None:
     text = text.strip()
     if text.startswith("0000-00-00"):
         return None
+    _refuse_infinity(text)
     try:
         # Digits alone could be a date or a count since 1970.
         if text.isdecimal():
@@ -117,6 +141,7 @@ def _moment(text: str) -> datetime | None:
 
 def _date(value: Any) -> date | None:
     if type(value) is int:
+        _refuse_infinity(value, is_date=True)
         return EPOCH.date() + timedelta(days=value)
     if isinstance(value, str):
         value = _moment(value)
@@ -131,6 +156,7 @@ def _date(value: Any) -> date | None:
 
 def _timestamp(value: Any, unit: str | None = None) -> datetime | None:
     if type(value) is int or (isinstance(value, str) and value.lstrip("-").isdecimal()):
+        _refuse_infinity(value)
         if not unit:
             raise ValueError("declare its unit, as in timestamp(ms) or timestamp(us)")
         return EPOCH + timedelta(microseconds=_int(value) * NANOSECONDS[unit] // 1000)
@@ -143,6 +169,32 @@ def _timestamp(value: Any, unit: str | None = None) -> datetime | None:
     return value.astimezone(UTC) if value.tzinfo else value.replace(tzinfo=UTC)
 
 
+@dataclass(frozen=True)
+class Moments:
+    """A source's options for its dates and times."""
+
+    zone: str | None
+    are_counts_local: bool
+    clamps: bool
+    is_epoch_null: bool
+
+    def convert(self, kind: Type, value: Any) -> Any:
+        if self.clamps and (sign := infinity(value, kind.python is date)):
+            end = (datetime.max if sign > 0 else datetime.min).replace(tzinfo=UTC)
+            return end if kind.python is datetime else end.date()
+        moment = kind.convert(value)
+        if moment is None or (self.is_epoch_null and moment in (EPOCH, EPOCH.date())):
+            return None
+        if self.zone and kind.python is datetime and self._is_local(value):
+            return moment.replace(tzinfo=ZoneInfo(self.zone)).astimezone(UTC)
+        return moment
+
+    def _is_local(self, value: Any) -> bool:
+        if str(value).lstrip("-").isdecimal():
+            return self.are_counts_local
+        return not getattr(_moment(value) if isinstance(value, str) else value, "tzinfo", None)
+
+
 def _json(value: Any) -> Any:
     # Databases hand a JSON column over as text. Keys are sorted, as they do not all keep the order.
     try:
@@ -150,11 +202,22 @@ def _json(value: Any) -> Any:
         text = _with_numbers(parsed)
         if text.count(b"[") + text.count(b"{") > MAX_NESTING and _is_too_deep([parsed]):
             raise RecursionError
-        return msgspec.json.decode(text)
+        return (
+            _within_64_bits(msgspec.json.decode(text)) if LONG(text) else msgspec.json.decode(text)
+        )
     except RecursionError:
         raise ValueError(f"it nests deeper than the limit of {MAX_NESTING}") from None
     except TypeError:
         raise ValueError from None
+
+
+def _within_64_bits(value: Any) -> Any:
+    """Some tools write 1e100 out in full."""
+    if isinstance(value, dict):
+        return {name: _within_64_bits(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_within_64_bits, value))
+    return float(value) if type(value) is int and not -(2**63) <= value < 2**64 else value
 
 
 def _is_too_deep(value: Any) -> bool:
@@ -210,3 +273,10 @@ def time_text(value: timedelta) -> str:
     fraction = f".{abs(value).microseconds:06}".rstrip("0").rstrip(".")
     sign = "-" if value < timedelta() else ""
     return f"{sign}{minutes // 60:02}:{minutes % 60:02}:{seconds:02}{fraction}"
+
+
+def short_float(value: float) -> float:
+    """A float of 32 bits that was written as 1.1 arrives as 1.100000023841858."""
+    candidates = (float(f"{value:.{digits}g}") for digits in range(1, 10))
+    exact = (c for c in candidates if abs(c) < 3.4028236e38 and _single(c) == _single(value))
+    return next(exact, value)

@@ -6,11 +6,12 @@ from typing import Any
 import msgspec
 
 from tidemill.core.trace import plain
-from tidemill.model.change import TOOLS_SNAPSHOT, describe_position, split_version
+from tidemill.model.change import TOOLS_SNAPSHOT, split_version
 from tidemill.model.schemas import SourceSchema
 from tidemill.model.times import END_OF_TIME, time_text
+from tidemill.state.cells import accepted, floor_for, newest
 from tidemill.state.layout import CHILD, MIRROR, PREFIX, STAMP
-from tidemill.state.mirror import Mirror, accepted, newest
+from tidemill.state.mirror import Mirror
 from tidemill.state.state import State
 from tidemill.stores import Cells, Store
 from tidemill.stores.readonly import ReadOnly
@@ -45,7 +46,11 @@ def source_rows(state: State, rows: Mapping[bytes, Cells]) -> Iterator[SourceRow
         stamp = max(accepted(cells, floors[name]), default=b"")
         version = _version(state, source, stamp[STAMP.version]) if stamp else "never seen"
         if stamp and not value:
-            version = "not in the last snapshot" if stamp < floors[name] else f"gone at {version}"
+            version = (
+                "not in the last snapshot"
+                if stamp < floor_for(stamp, floors[name])
+                else f"gone at {version}"
+            )
         record = plain(source.unpack(value)) if value else None
         return SourceRow(name, source.key.describe(key), version, record)
 
@@ -68,6 +73,6 @@ def _version(state: State, source: SourceSchema, version: bytes) -> str:
         return f"arrived {time_text(END_OF_TIME - position[0])}"
     if source.name not in state.job.captured:
         return f"written {time_text(position[1])}"
-    return "snapshot at " * (run <= TOOLS_SNAPSHOT) + describe_position(
-        position, state.job.position_kind
-    )
+    return "snapshot at " * (run <= TOOLS_SNAPSHOT) + state.job.upstream_of(
+        source, version
+    ).describe(position)

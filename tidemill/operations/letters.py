@@ -4,6 +4,7 @@ import zlib
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 from tidemill.core.events.firing import Firing
@@ -61,11 +62,11 @@ def replay(
 def _replay(writer: Writer, letter: Letter, fixed: bytes | None) -> None:
     job = writer.state.job
     match letter:
-        case MessageLetter():
+        case MessageLetter() if upstream := job.upstreams.get(letter.upstream):
             how = letter.place, letter.offset, letter.origin, letter.time_ms
             message, decoder = (
                 Message(fixed or letter.data, *how),
-                Decoder(job, letter.format, letter.epoch),
+                Decoder(job, letter.format, replace(upstream, epoch=letter.epoch)),
             )
             if letter.origin:
                 writer.apply(decoder.events(decoder.event_sources(letter.origin), message))

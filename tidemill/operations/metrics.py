@@ -27,6 +27,9 @@ COUNTERS = {
     "alerts": ("alerts", "", "Alerts that were raised."),
     "sent": ("alerts_sent", "", "Alerts that a receiver took."),
     "sends failed": ("sends_failed", "", "Sends that a receiver refused."),
+    "audited": ("audited_rows", "", "Rows that the audit compared with their database."),
+    "drifted": ("drifted_rows", "", "Times that it found one to differ."),
+    "mended": ("mended_rows", "", "Rows that it mended."),
     "own": ("executor", "name", "What executors add with `tidemill.count`."),
 }
 
@@ -88,6 +91,8 @@ def gauges(status: Status) -> Iterator[tuple[str, str, list[tuple[dict[str, str]
     yield "dump_progress", "The part of a dump's pass that is done.", passes
     wrong = last.wrong - last.repaired if last else None
     yield "wrong_rows", "Wrong rows that the last verify left.", [({}, wrong)]
+    drift = status.audit.drift if status.audit else None
+    yield "drift_rows", "Rows that differ from their database.", [({}, drift)]
     yield "needs_rebuild", "1 if older logic wrote some rows.", [({}, float(status.needs_rebuild))]
 
 

@@ -7,11 +7,13 @@ from itertools import islice
 import msgspec
 
 from tidemill.core.meter import labelled
-from tidemill.model.change import describe_position, split_version
+from tidemill.model.change import position_of
 from tidemill.model.errors import TidemillError
 from tidemill.model.times import is_future, now_ms
+from tidemill.model.upstreams import Upstream
 from tidemill.runtime.watchdog import stalls
-from tidemill.state import dumps, outbox, owners
+from tidemill.state import clashes, drifts, dumps, outbox, owners
+from tidemill.state.cells import ABOVE_ALL
 from tidemill.state.fanouts import pending
 from tidemill.state.heartbeat import DUMP, forget, heartbeats
 from tidemill.state.layout import DOUBT, STAMP, VERIFIED
@@ -75,6 +77,15 @@ class DumpStatus(msgspec.Struct):
     """Why it has changed nothing, if a guard refused it."""
 
 
+class AuditStatus(msgspec.Struct):
+    checked: int
+    mended: int
+    """Both count since the workers started."""
+    drift: int
+    """Rows that differ from their database now."""
+    example: str
+
+
 class Status(msgspec.Struct):
     job: str
     time: int
@@ -85,6 +96,7 @@ class Status(msgspec.Struct):
     snapshot: str | None = None
     dump: DumpStatus | None = None
     verified: Verified | None = None
+    audit: AuditStatus | None = None
     workers: list[Process] = []
     partitions: list[Partition] = []
     lag_s: float | None = None
@@ -112,10 +124,8 @@ def read(state: State, max_lag_s: float) -> tuple[Status, list[Heartbeat]]:
     readers = [each for each in beating if each.id != DUMP]
     if release:
         status.versions, status.needs_rebuild = release.revisions, release.is_stale
-    if floor := min((f for name, f in state.floors().items() if name in job.captured), default=b""):
-        status.snapshot = describe_position(
-            split_version(floor[STAMP.version]).position, job.position_kind
-        )
+    status.snapshot = _snapshots(state)
+    status.audit = _audit(state, beating)
     status.verified = state.noted(VERIFIED)
     if release and job.is_timed and (mark := Watermarks(state).slowest()):
         status.watermark, status.held_by = mark.time, f"{mark.input} {mark.partition}".strip()
@@ -137,6 +147,23 @@ def forget_the_gone(state: State) -> None:
     forget(state, heartbeats(state))
     release, ended = state.stored(), (note for note in dumps.notes(state) if not note.is_running)
     dumps.forget(state, [note for note in ended if not dumps.is_in_effect(note, release)])
+
+
+def _snapshots(state: State) -> str | None:
+    stamps, lowest = state.stamps(), dict[Upstream, bytes]()
+    for name, (_, upstream) in state.job.floors.items():
+        lowest[upstream] = min(stamps.get(name, b""), lowest.get(upstream, ABOVE_ALL))
+    described = (u.describe(position_of(s[STAMP.version])) for u, s in lowest.items() if s)
+    return "; ".join(described) or None
+
+
+def _audit(state: State, beating: list[Heartbeat]) -> AuditStatus | None:
+    counts = [sum(each.counts.get(name, 0) for each in beating) for name in ("audited", "mended")]
+    found, example = list(islice(drifts.known(state), MAX_COUNTED)), ""
+    for each in found[:1]:
+        example = f"{each.source} {state.job.sources[each.source].key.describe(each.key)}"
+        example += f" is {each.kind}"
+    return AuditStatus(counts[0], counts[1], len(found), example) if found or counts[0] else None
 
 
 def _dump(state: State, release: Release | None, beating: list[Heartbeat]) -> DumpStatus | None:
@@ -166,7 +193,7 @@ def _current(found: list[Heartbeat]) -> list[Heartbeat]:
     inputs = {each.input for each in readers if each.is_alive}
 
     def is_replaced(gone: Heartbeat) -> bool:
-        later = [each for each in readers if each.started > gone.seen]
+        later = [e for e in readers if e.started > gone.seen and e.upstream == gone.upstream]
         carried = {name for each in later for name in each.sources}
         # One that opened its input and read nothing may have been the only reader of any source.
         is_known = gone.sources or not gone.places or gone.ended == "finished"
@@ -270,6 +297,12 @@ def _work_problems(status: Status, max_lag_s: float) -> Iterable[str]:
 def _state_problems(state: State, status: Status, release: Release | None) -> Iterable[str]:
     if (last := status.verified) and last.wrong > last.repaired:
         yield f"the last verify found wrong rows: {last.wrong - last.repaired:,}"
+    if (audit := status.audit) and audit.drift:
+        yield (
+            f"rows differ from their database: {audit.drift:,}, and {audit.example}. Run `tidemill "
+            "full`, or the stream with --mend"
+        )
+    yield from clashes.lasting(state, LOST_MS) if release else ()
     if not release or (release.unfinished and status.dump and status.dump.is_running):
         return
     if release.unready:

@@ -10,18 +10,21 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 
-from tidemill.connectors.files.snapshot import Snapshot
+from tidemill.connectors.files.parts import Part
 from tidemill.core.writer import Writer
-from tidemill.model.change import snapshot_version
+from tidemill.model.change import AFTER_EVERY_RUN
 from tidemill.model.errors import Stopped, TidemillError
 from tidemill.model.times import now_ms
 from tidemill.runtime import guards, passes
 from tidemill.runtime.driver import Driver
+from tidemill.runtime.naming import Given
+from tidemill.runtime.snapshots import Origin, open_origins
 from tidemill.runtime.tasks import checks
 from tidemill.runtime.tasks.checks import CheckRoots, CheckRows, Span
 from tidemill.runtime.tasks.compare import Check, Comparer
 from tidemill.runtime.tasks.load import Load
 from tidemill.runtime.tasks.ranges import row_ranges
+from tidemill.runtime.tasks.reading import DatabasePart
 from tidemill.state import fanouts
 from tidemill.state.batches import in_progress
 from tidemill.state.heartbeat import peers
@@ -36,7 +39,7 @@ from tidemill.stores.base import MAX_TICKET_LAG_MS
 
 LOOKS = 3
 """A busy row may be caught twice in the same state, but hardly this many times more."""
-END_OF_LOG = (2**64 - 1, 2**64 - 1, 2**32 - 1)
+END_OF_LOG = (2**48 - 1, 2**64 - 1, 2**32 - 1)
 
 log = logging.getLogger("tidemill")
 
@@ -46,8 +49,8 @@ class Verification:
     """One run of `verify`, for a job in which each row follows from one root."""
 
     driver: Driver
-    input: str | None = None
-    as_of: str | None = None
+    input: Given = None
+    as_of: Given = None
     scratch: str | None = None
     sample: int | None = None
     repair: bool = False
@@ -72,18 +75,18 @@ class Verification:
 
     def _verify(self, report: Callable[[Difference, bool], None], stack: ExitStack) -> None:
         state = self.driver.state
-        check, snapshot = Check(random.getrandbits(62)), None
+        check, origins = Check(random.getrandbits(62)), list[Origin]()
         if self.input:
-            snapshot = stack.enter_context(passes.open_snapshot(self.driver, self.input))
-            check = self._load(snapshot, check.run, stack)
+            origins = stack.enter_context(open_origins(self.driver, self.input, self.as_of))
+            check = self._load(origins, check.run, stack)
         stack.callback(self._clean_up, check)
         comparer = stack.enter_context(closing(Comparer(state, check)))
         spans = {span.name: span.encode() for span in self._spans(comparer, check)}
         self.counts += self.driver.run("verify", check.run, spans)
         for suspects in checks.saved(state, check):
             self._confirm(comparer, check, suspects)
-        if self.repair and self.counts["wrong"] and snapshot:
-            passes.load(self.driver, snapshot, passes.Flags(self.as_of))
+        if self.repair and self.counts["wrong"] and origins:
+            passes.load(self.driver, origins, passes.NO_FLAGS)
         for wrong in checks.saved(state, check):
             left = self._mend(comparer, wrong) if self.repair else wrong
             names = {each.name for each in left}
@@ -91,19 +94,32 @@ class Verification:
             for each in wrong:
                 report(each, each.name not in names)
 
-    def _load(self, snapshot: Snapshot, run: int, stack: ExitStack) -> Check:
-        """Load the snapshot into a store of its own."""
-        live = self.driver.state
-        position = (
-            snapshot.position(self.as_of) if self.repair else snapshot.given_position(self.as_of)
-        )
-        guards.check_floor(live, position or END_OF_LOG)
-        state = self._open_scratch(stack)
-        stamp = live.view().generation + snapshot_version(live.job.epoch, position or END_OF_LOG)
-        driver = replace(self.driver, state=state)
-        loads = (Load(part, stamp) for part in driver.parts(snapshot))
-        driver.run("load", run, {load.name: load.encode() for load in loads})
-        return Check(run, state.store.location, stamp)
+    def _load(self, origins: list[Origin], run: int, stack: ExitStack) -> Check:
+        """Load the snapshots into a store of their own."""
+        live, stamps, loads = self.driver.state, dict[str, bytes](), list[Load]()
+        if missing := {up.name for _, up in live.job.floors.values()} - {
+            o.upstream.name for o in origins
+        }:
+            raise TidemillError(
+                f"a snapshot of each upstream is needed: give --input {min(missing)}=..."
+            )
+        for origin in origins:
+            upstream, taken = (
+                origin.upstream,
+                origin.take(None, None if self.repair else END_OF_LOG),
+            )
+            guards.check_floor(live, upstream, taken.position)
+            for source in live.job.captured_by(upstream.name):
+                version = upstream.version(source, taken.position, AFTER_EVERY_RUN - 1)
+                stamp = stamps[upstream.floor_name(source)] = live.view().generation + version
+                loads += (Load(part, stamp) for part in taken.parts if part.source == source.name)
+        driver = replace(self.driver, state=(state := self._open_scratch(stack)))
+        with driver.locally() as local:
+            for each, kind in (driver, Part), (local, DatabasePart):
+                each.run(
+                    "load", run, {t.name: t.encode() for t in loads if isinstance(t.part, kind)}
+                )
+        return Check(run, state.store.location, stamps)
 
     def _open_scratch(self, stack: ExitStack) -> State:
         if self.driver.container.is_remote and not self.scratch:

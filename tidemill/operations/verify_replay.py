@@ -8,7 +8,7 @@ import msgspec
 
 from tidemill.core.writer import Writer
 from tidemill.jobfile.variables import END
-from tidemill.model.change import Change, ticket_version
+from tidemill.model.change import Change
 from tidemill.model.errors import TidemillError
 from tidemill.model.job import Job, Log
 from tidemill.model.schemas import Table
@@ -17,9 +17,9 @@ from tidemill.operations.verify import Verification
 from tidemill.runtime import passes
 from tidemill.runtime.tasks import checks
 from tidemill.runtime.tasks.compare import Check, differences
+from tidemill.state.cells import newest
 from tidemill.state.layout import MIRROR, THRESHOLD, TICKETED, WINDOW
 from tidemill.state.letters import DeadLetters
-from tidemill.state.mirror import newest
 from tidemill.state.rows import RowCodec
 from tidemill.state.timers import oldest_timer
 from tidemill.state.values import Difference
@@ -85,10 +85,12 @@ class ReplayVerification(Verification):
     def _copy_inputs(self) -> None:
         """What has expired cannot be worked out again, so what came of it is taken as it stands."""
         live, fresh, view = self.driver.state, self._fresh, self.driver.state.view()
-        at = ticket_version(live.job.epoch, fresh.ticket())
+        position = 0, fresh.ticket(), 0
         with closing(Writer(live.job, fresh.store, self.driver.tuning)) as writer:
             for name in live.job.sources if view.horizons else live.job.inputs:
                 start, floor = writer.mirror.prefixes[name], view.floors[name]
+                source = live.job.sources[name]
+                at = live.job.upstream_of(source).version(source, position)
                 for page in live.pages(start):
                     values = {row[MIRROR.key]: newest(c, floor) for row, c in page.items()}
                     writer.prune(

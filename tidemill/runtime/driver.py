@@ -1,6 +1,8 @@
 """Run a container in the background, and watch it."""
 
+import dataclasses
 import hashlib
+import logging
 import math
 import threading
 import time
@@ -8,23 +10,36 @@ import uuid
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future, wait
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
 
+from tidemill import plugins
 from tidemill.connectors.files.parts import Part
 from tidemill.connectors.files.paths import is_url
 from tidemill.connectors.files.snapshot import Snapshot
+from tidemill.core.database import open_database
 from tidemill.core.feed import Input
 from tidemill.core.source import feed_class, source_class
 from tidemill.formats.decoder import FORMATS
-from tidemill.model.errors import EngineError, StepError, Stopped, TidemillError, described, unknown
+from tidemill.model.errors import (
+    EngineError,
+    InputError,
+    StepError,
+    Stopped,
+    TidemillError,
+    described,
+    unknown,
+)
 from tidemill.model.settings import Conf, Tuning, section
 from tidemill.runtime import revisions
 from tidemill.runtime.container import Container
-from tidemill.runtime.threads import settle
+from tidemill.runtime.naming import Given, by_upstream, named
+from tidemill.runtime.threads import in_background
 from tidemill.runtime.work import Work, files_of
+from tidemill.state import clashes
 from tidemill.state.state import State
 from tidemill.state.tasks import TaskStatus, total
 from tidemill.state.values import Report
@@ -33,6 +48,8 @@ WATCH_S = 0.25
 TASKS_PER_CORE = 4
 GRACE_S = 15
 """How long the other readers get once one has ended. A killed one never reports."""
+
+log = logging.getLogger("tidemill")
 
 
 @dataclass
@@ -55,16 +72,32 @@ class Driver:
     def tuning(self) -> Tuning:
         return self.conf.worker
 
-    def input(self, location: str, format: str = "debezium", until_idle: bool = False) -> Input:
-        if format not in FORMATS:
+    def input(
+        self, location: str, format: str | None = None, until_idle: bool = False, upstream: str = ""
+    ) -> Input:
+        job = self.state.job
+        if (format := format or job.upstreams[upstream].format) not in FORMATS:
             raise TidemillError(unknown("format", format, FORMATS))
-        if not location and not all(each.options.poll for each in self.state.job.inputs.values()):
+        if not location and not all(each.options.poll for each in job.inputs.values()):
             raise TidemillError("give --input: only a job whose sources are all polled needs none")
         if not location:
             return Input("", format, until_idle)
+        if not (job.captured_by(upstream) or job.events) and len(job.upstreams) > 1:
+            names = ", ".join(filter(None, job.upstreams))
+            raise TidemillError(f"say which upstream an input is, as in --input NAME=...: {names}")
         name, kind = source_class(location)
-        settings = section(kind.Params, name, self.tuning)
-        return Input(absolute(location), format, until_idle, settings, self.tuning.error_budget)
+        how = section(kind.Params, name, self.tuning), self.tuning.error_budget
+        return Input(absolute(location), format, until_idle, *how, upstream=upstream)
+
+    @contextmanager
+    def locally(self) -> Iterator["Driver"]:
+        """Give a driver whose tasks run in this machine's processes, whatever the container."""
+        local = plugins.load("container", "local")
+        if isinstance(self.container, local):
+            yield self
+        else:
+            with closing(local({})) as container:
+                yield dataclasses.replace(self, container=container)
 
     def parts(self, snapshot: Snapshot) -> list[Part]:
         files = snapshot.entries()
@@ -78,15 +111,20 @@ class Driver:
         return min(most, max(least, total // (TASKS_PER_CORE * self.tuning.cores)))
 
     def stream(
-        self, location: str, format: str = "debezium", until_idle: bool = False
+        self,
+        inputs: Given,
+        formats: Given = None,
+        until_idle: bool = False,
+        audits: Given = None,
+        mends: bool = False,
     ) -> Counter[str]:
-        input, work = self.input(location, format, until_idle), self._work(0)
-        feed_class(input)  # a missing extra is reported here, and not by the engine
+        first, *others = self._inputs(inputs, formats, until_idle, audits, mends)
+        input, work = msgspec.structs.replace(first, beside=tuple(others)), self._work(0)
         # A restart from old files must not undo a publish: the readers then take the store's.
         if not (self.tuning.live and revisions.is_superseded(self.state)):
             revisions.adopt(self.state, self.tuning)
         status, deadline = TaskStatus(self.state, work.attempt, work.run), math.inf
-        outcome = _in_background(lambda: self.container.stream(work, input))
+        outcome = in_background(lambda: self.container.stream(work, input))
         for reports, _ in self._watch(status, outcome, ()):
             self.show("stream", total(reports), None)
             if any(report.ended for report in reports):
@@ -96,6 +134,11 @@ class Driver:
                 if all(report.ended for report in reports) or time.monotonic() > deadline:
                     self.container.cancel()
         _raise_error(reports if outcome.exception() else [r for r in reports if r.ended], outcome)
+        # Only now, since a row that moves between servers is on both until each has been read.
+        for problem in (
+            clashes.lasting(self.state, 0) if until_idle and not self.stop.is_set() else ()
+        ):
+            raise InputError(problem)
         return total(reports)
 
     def run(
@@ -107,7 +150,7 @@ class Driver:
         _, done = status.read()
         if not (todo := [task for name, task in tasks.items() if name not in done]):
             return total(done[name] for name in tasks)
-        outcome = _in_background(lambda: self.container.run(work, todo))
+        outcome = in_background(lambda: self.container.run(work, todo))
         for reports, finished in self._watch(status, outcome, tasks):
             self.show(stage, total(reports), finished / len(tasks))
         if outcome.exception() or finished < len(tasks):
@@ -116,6 +159,28 @@ class Driver:
                 raise Stopped("stopped before the end: the same command resumes from here")
             raise EngineError(f"the container left {stage} tasks undone")
         return total(reports)
+
+    def _inputs(
+        self, inputs: Given, formats: Given, until_idle: bool, audits: Given, mends: bool
+    ) -> Iterator[Input]:
+        job = self.state.job
+        given, audited = named(job, inputs) or [("", "")], by_upstream(job, audits, "--audit")
+        format_of, followed = by_upstream(job, formats, "--format"), {name for name, _ in given}
+        if audited and until_idle:
+            raise TidemillError("an audit has no end: for one look, run `tidemill verify --input`")
+        if mends and not audited:
+            raise TidemillError("--mend needs --audit")
+        if audited.keys() - followed:
+            raise TidemillError("name the upstream of each --audit, and give it an --input too")
+        for name in job.upstreams.keys() - followed - {""}:
+            log.warning("this stream does not follow the upstream %s", name)
+        for name, location in dict.fromkeys(given):
+            input = self.input(location, format_of.get(name, format_of.get("")), until_idle, name)
+            feed_class(input)  # a missing extra is reported here, and not by the engine
+            if url := audited.pop(name, None):
+                open_database(audit := self.input(url, upstream=name), self.state)
+                input = msgspec.structs.replace(input, audit=audit, mends=mends)
+            yield input
 
     def _work(self, run: int) -> Work:
         job, location = self.state.job, self.state.store.location
@@ -159,9 +224,3 @@ def _raise_error(reports: Iterable[Report], outcome: Future[None]) -> None:
         if not isinstance(error, TidemillError):
             raise EngineError(f"the engine failed: {described(error)}") from error
         raise error
-
-
-def _in_background(action: Callable[[], None]) -> Future[None]:
-    """Signals reach only the main thread, and an engine must not keep it from them."""
-    threading.Thread(target=settle, args=(outcome := Future[None](), action), daemon=True).start()
-    return outcome

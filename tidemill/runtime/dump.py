@@ -15,11 +15,14 @@ from typing import Self
 import msgspec
 from msgspec.structs import replace
 
+from tidemill.connectors.files.parts import Part
 from tidemill.model.errors import EngineError, Stopped, StoreError, TakenOver, TidemillError
 from tidemill.model.times import now_ms
 from tidemill.runtime import revisions
 from tidemill.runtime.driver import Driver
 from tidemill.runtime.stream.background import BackgroundJob
+from tidemill.runtime.tasks.load import Compare, Load
+from tidemill.runtime.tasks.reading import DatabasePart
 from tidemill.runtime.tasks.task import Task
 from tidemill.state import dumps, owners, releases
 from tidemill.state.heartbeat import DUMP, Reporter
@@ -34,7 +37,15 @@ log = logging.getLogger("tidemill")
 class Dump:
     """Use it in a `with` block. It carries on an unfinished one that had the same job and input."""
 
-    def __init__(self, driver: Driver, command: str, input: object, again: bool = False) -> None:
+    def __init__(
+        self,
+        driver: Driver,
+        command: str,
+        input: object,
+        again: bool = False,
+        is_live: bool = False,
+    ) -> None:
+        """An input that `is_live` changes, so what an earlier run read of it goes out of date."""
         self._show, self.driver = driver.show, with_fields(driver, show=self._report)
         self.state = state = driver.state
         self._reporter, self._counts = Reporter(state, Heartbeat(DUMP)), Counter[str]()
@@ -51,14 +62,24 @@ class Dump:
         parts = command, state.job.logic, state.ours.holds, input
         signature = hashlib.sha256(msgspec.json.encode(parts)).hexdigest()
         same = (note for note in dumps.notes(state) if note.signature == signature)
+        if is_live:
+            same = (n for n in same if dumps.is_in_effect(n, self.before) or dumps.may_resume(n))
         resumed = next((note for note in same if _can_go_on(note, self.before)), None)
+        self.is_resumed = bool(resumed)
         self._note = resumed or self._new_note(command, signature)
         self.run, self.quiet_until = self._note.run, self._note.quiet_until
         self.started = self._note.started
         self.is_in_effect = dumps.is_in_effect(self._note, self.before)
         self._save(refusal="", seen=now_ms())
 
-    def do(self, stage: str, tasks: Sequence[Task]) -> Counter[str]:
+    def read(self, stage: str, tasks: Sequence[Load | Compare]) -> Counter[str]:
+        """Databases are read from this machine, so that their passwords stay off the cluster."""
+        here = [task for task in tasks if isinstance(task.part, DatabasePart)]
+        counts = self.do(stage, [task for task in tasks if isinstance(task.part, Part)])
+        with self.driver.locally() as driver:
+            return counts + self.do(stage, here, driver)
+
+    def do(self, stage: str, tasks: Sequence[Task], driver: Driver | None = None) -> Counter[str]:
         if self.driver.stop.is_set():
             raise Stopped("stopped before the end: the same command resumes from here")
         if not tasks:
@@ -67,7 +88,7 @@ class Dump:
         self._save(stage=stage, seen=now_ms())
         named = {task.name: task.encode() for task in tasks}
         try:
-            counts = self.driver.run(stage, self.run, named, self.quiet_until)
+            counts = (driver or self.driver).run(stage, self.run, named, self.quiet_until)
         except TidemillError as error:
             if not isinstance(error, StoreError):
                 self._check_standing(self.state.stored())  # which is then the cause

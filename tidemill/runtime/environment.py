@@ -57,14 +57,14 @@ def pack(job: Job, store: str, extras: Iterable[str]) -> Path:
 def extras_for(files: Sequence[Entry]) -> list[str]:
     """Name the extras of Tidemill that a task needs to read these files."""
     remote = ["hdfs" for file in files if is_url(file.path)]
-    return [*remote, *("parquet" for file in files if _is_parquet(file))]
+    return [*remote, *{"avro", "parquet"}.intersection(map(_kind, files))]
 
 
-def _is_parquet(file: Entry) -> bool:
+def _kind(file: Entry) -> str:
     try:
-        return kind_of(file.path) == "parquet"
+        return kind_of(file.path)
     except InputError:
-        return False  # a log, which may have any name
+        return ""  # a log, which may have any name
 
 
 def _with_dependencies(wanted: list[Requirement]) -> Iterator[metadata.Distribution]:

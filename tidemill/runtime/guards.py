@@ -4,9 +4,11 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from tidemill.core.restarts import log_mark
-from tidemill.model.change import Position, describe_position, split_version
+from tidemill.model.change import Position, split_version
 from tidemill.model.errors import InputError, TidemillError
 from tidemill.model.times import is_future, now_ms
+from tidemill.model.upstreams import Upstream
+from tidemill.state import releases
 from tidemill.state.heartbeat import DUMP, OWN_INPUT, heartbeats
 from tidemill.state.layout import STAMP
 from tidemill.state.state import State
@@ -17,14 +19,14 @@ MAX_FILES_AHEAD = 2
 MAX_BYTES_AHEAD = 8 << 30
 
 
-def check_floor(state: State, position: Position) -> None:
-    floors = state.floors()
-    for floor in filter(None, (floors[name] for name in state.job.captured)):
+def check_floor(state: State, upstream: Upstream, position: Position) -> None:
+    if releases.is_new_log(state.release(), upstream):
+        return
+    stamps, sources = state.stamps(), state.job.captured_by(upstream.name)
+    for floor in filter(None, (stamps.get(upstream.floor_name(source)) for source in sources)):
         epoch, reached, _ = split_version(floor[STAMP.version])
-        if (state.job.epoch, position) < (epoch, reached):
-            ours, theirs = (
-                describe_position(p, state.job.position_kind) for p in (position, reached)
-            )
+        if (upstream.epoch, position) < (epoch, reached):
+            ours, theirs = map(upstream.describe, (position, reached))
             raise TidemillError(
                 f"this snapshot ({ours}) is older than the last one, or the last truncate "
                 f"({theirs}): take a newer one, raise `epoch` if the log has started again, or add "
@@ -32,24 +34,24 @@ def check_floor(state: State, position: Position) -> None:
             )
 
 
-def check_gap(state: State, position: Position) -> None:
+def check_gap(state: State, upstream: Upstream, position: Position) -> None:
     """A stream drops every change before the snapshot, so a position too far on would lose them."""
-    kind, release = state.job.position_kind, state.stored()
+    kind, release = upstream.kind, state.stored()
     if kind == "time":
         ahead_of = "the clock" if is_future(position[0]) else ""
-    elif release and release.epoch == state.job.epoch and _is_followed(state):
-        reached = max(log_mark(state).position, release.snapshot.position)
+    elif release and not releases.is_new_log(release, upstream) and _is_followed(state, upstream):
+        reached = max(log_mark(state, upstream).position, release.snapshot(upstream.name).position)
         files, offset = position[0] - reached[0], position[1] - reached[1]
         is_far = (reached[0] and files > MAX_FILES_AHEAD) or (
             not files and offset > MAX_BYTES_AHEAD
         )
-        where = f"the live stream ({describe_position(reached, kind)})"
+        where = f"the live stream ({upstream.describe(reached)})"
         ahead_of = where if any(reached) and is_far else ""
     else:
         return
     if ahead_of:
         raise TidemillError(
-            f"this snapshot ({describe_position(position, kind)}) is far ahead of {ahead_of}, and "
+            f"this snapshot ({upstream.describe(position)}) is far ahead of {ahead_of}, and "
             "every change before it would be dropped: check its position. If it is right, add "
             "--allow-gap"
         )
@@ -78,7 +80,8 @@ def check_counts(
         raise InputError("\n".join(problems))
 
 
-def _is_followed(state: State) -> bool:
+def _is_followed(state: State, upstream: Upstream) -> bool:
     """A program's own Worker does not say how far it has got."""
     readers = (each for each in heartbeats(state) if each.id != DUMP and each.input != OWN_INPUT)
+    readers = (each for each in readers if each.upstream == upstream.name)
     return any(each.ended != "finished" and each.seen > now_ms() - LOST_MS for each in readers)

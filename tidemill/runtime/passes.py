@@ -1,32 +1,36 @@
 """`full` and `rebuild`: the order of their passes."""
 
-import tempfile
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from tidemill.connectors.files.parts import Part, place, read_part
-from tidemill.connectors.files.snapshot import Snapshot, write_snapshot
-from tidemill.core.source import source_class
 from tidemill.core.writer import Writer
-from tidemill.model.change import Position, version
-from tidemill.model.errors import InputError, StepError, Stopped, TakenOver, TidemillError
+from tidemill.model.errors import (
+    InputError,
+    NeedsDump,
+    StepError,
+    TakenOver,
+    TidemillError,
+)
 from tidemill.model.times import AHEAD_MS, is_future
 from tidemill.runtime import building, guards, trial
 from tidemill.runtime.driver import Driver
 from tidemill.runtime.dump import Dump
+from tidemill.runtime.naming import Given
+from tidemill.runtime.snapshots import Files, Live, Origin, check_shards, open_origins
 from tidemill.runtime.stream.polls import Poller
 from tidemill.runtime.tasks.events import Replay, Survey
 from tidemill.runtime.tasks.load import Compare, Load
-from tidemill.runtime.tasks.ranges import Count, Prune, is_replaced
-from tidemill.state import releases
+from tidemill.runtime.tasks.mend import SweepIndex
+from tidemill.runtime.tasks.ranges import Count, Prune, Recascade, is_replaced
+from tidemill.state import drifts, releases
 from tidemill.state.layout import DOUBT, STAMP
 from tidemill.state.letters import DeadLetters
-from tidemill.state.values import LogMark, RecordLetter, Release
+from tidemill.state.values import RecordLetter, Release, SnapshotMark
 
 MAX_SEARCHED_BYTES = 256 << 20
 
@@ -34,7 +38,7 @@ MAX_SEARCHED_BYTES = 256 << 20
 class Flags(NamedTuple):
     """Those of `tidemill full`."""
 
-    as_of: str | None = None
+    as_of: Given = None
     allow_deletes: bool = False
     allow_gap: bool = False
     rewind: bool = False
@@ -46,10 +50,10 @@ class Flags(NamedTuple):
 NO_FLAGS = Flags()
 
 
-def full(driver: Driver, folder: str, flags: Flags = NO_FLAGS) -> Counter[str]:
-    """Make the tables what the snapshot, and every change known to be later, give."""
-    with open_snapshot(driver, folder) as snapshot:
-        return load(driver, snapshot, flags)
+def full(driver: Driver, inputs: Given, flags: Flags = NO_FLAGS) -> Counter[str]:
+    """Make the tables what the snapshots, and every change known to be later, give."""
+    with open_origins(driver, inputs, flags.as_of) as origins:
+        return load(driver, origins, flags)
 
 
 def rebuild(driver: Driver, again: bool = False, mend: bool = True) -> Counter[str]:
@@ -65,107 +69,176 @@ def rebuild(driver: Driver, again: bool = False, mend: bool = True) -> Counter[s
         )
 
 
-@contextmanager
-def open_snapshot(driver: Driver, location: str) -> Iterator[Snapshot]:
-    """Tasks read files, so a snapshot that is not a folder is first copied to one."""
-    job = driver.state.job
-    source = source_class(location)[1](driver.input(location), driver.state) if location else None
-    with tempfile.TemporaryDirectory(prefix="tidemill-") as copy:
-        if source and not source.folder():
-            for counts in write_snapshot(job, source, Path(copy)):
-                driver.show("copy", counts, None)
-                if driver.stop.is_set():
-                    raise Stopped("stopped before the end of the copy")
-        folder = source and source.folder()
-        yield Snapshot(job, folder or copy, is_copy=not folder)
-
-
-def load(driver: Driver, snapshot: Snapshot, flags: Flags) -> Counter[str]:
-    position = snapshot.position(flags.as_of)
-    with Dump(driver, "full", [position, snapshot.entries(), flags.rewind], flags.again) as dump:
-        if not (dump.is_in_effect or flags.rewind):
-            guards.check_floor(driver.state, position)
-        if not (dump.is_in_effect or flags.allow_gap or (snapshot.is_copy and not flags.as_of)):
-            guards.check_gap(driver.state, position)
-        if dump.before and not flags.allow_deletes:
-            releases.check_keeps(dump.before, driver.state.ours)
+def load(driver: Driver, origins: Sequence[Origin], flags: Flags) -> Counter[str]:
+    identity = [origin.identity for origin in origins], flags.rewind
+    is_live = any(isinstance(origin, Live) for origin in origins)
+    with Dump(driver, "full", identity, flags.again, is_live) as dump:
         try:
-            return _Full(dump, driver.parts(snapshot), position, flags).run(snapshot.manifest())
+            return _Full(dump, origins, flags).run()
         except StepError as error:
-            raise StepError(f"{_place(driver, snapshot, error)}{error}") from error.__cause__
+            raise StepError(f"{_place(driver, origins, error)}{error}") from error.__cause__
 
 
 class _Full:
     """The passes of one `full`, in the order in which they run."""
 
-    def __init__(self, dump: Dump, parts: Sequence[Part], position: Position, flags: Flags) -> None:
+    def __init__(self, dump: Dump, origins: Sequence[Origin], flags: Flags) -> None:
         self._dump, self._state, self._job = dump, dump.state, dump.state.job
-        self._position, self._flags = position, flags
-        self._archive = [part for part in parts if part.source in self._job.events]
+        self._origins, self._flags = {each.upstream.name: each for each in origins}, flags
+        self._loaded = {n: p for n, p in self._job.floors.items() if p[1].name in self._origins}
+        """Each source that it loads, with the upstream, by the name of their floor."""
+        self._before = dump.before or self._state.ours
+        self._needs_all = not dump.is_in_effect and (flags.rewind or self._check_lacking())
+        self._taken = {name: origin.take(dump.run) for name, origin in self._origins.items()}
+        parts = [part for taken in self._taken.values() for part in taken.parts]
+        self._archive = [p for p in parts if isinstance(p, Part) and p.source in self._job.events]
         self._parts = [part for part in parts if part.source in self._job.captured]
         self._polled = [source for source in self._job.inputs.values() if source.options.poll]
 
-    def run(self, manifest: Mapping[str, int]) -> Counter[str]:
-        dump, job, before = self._dump, self._job, self._dump.before or self._state.ours
-        revives = not dump.is_in_effect and self._survey(manifest, before)
-        is_renewed = revives or self._flags.rewind or releases.lacking(before, self._state.ours)
-        generation = before.generation + bool(is_renewed and not dump.is_in_effect)
-        stamp = STAMP.join(generation, version(job.epoch, self._position, dump.run))
-        counts = self._load(stamp)
+    def run(self) -> Counter[str]:
+        dump, job = self._dump, self._job
         if not dump.is_in_effect:
-            guards.check_counts(job.captured, counts, manifest, self._flags.allow_deletes)
-            _try_logic(dump, self._state.floors() | dict.fromkeys(job.captured, stamp))
-            self._try_polls()
+            self._check_positions()
+        revives = not dump.is_in_effect and self._survey()
+        is_renewed = bool(revives or self._needs_all)
+        if is_renewed or not dump.before:
+            self._check_all_given()
+        generation = self._before.generation + is_renewed
+        stamps = {
+            name: STAMP.join(
+                generation, up.version(source, self._taken[up.name].position, dump.run)
+            )
+            for name, (source, up) in self._loaded.items()
+        }
+        counts = self._load(stamps)
+        if not dump.is_in_effect:
+            self._check_loaded(stamps, counts)
+        marks = {} if dump.is_in_effect else {name: self._mark(name) for name in self._origins}
 
-        dump.take_effect(lambda stored: self._following(stored, stamp, revives))
+        dump.take_effect(lambda stored: self._following(stored, generation, stamps, marks, revives))
 
         counts += dump.do("replay", [Replay(part) for part in self._archive]) + self._poll()
         holds = self._state.ours.holds
         release = dump.update(lambda ours: replace(ours, holds=holds, is_replaying=False))
+        dump.do("cascade", [Recascade(key.child, key.by) for key in job.foreign_keys])
         mends = self._flags.mend or release.is_stale or bool(self._state.noted(DOUBT))
-        counts += building.build(dump, release, mends, loaded=job.captured)
-        self._prune([name for name in job.captured if counts[f"old:{name}"]], stamp)
-        counts["swept"] = sum(counts[f"swept:{name}"] for name in job.captured)
+        whole = [n for n, s in job.captured.items() if self._origins.keys() >= set(s.upstreams)]
+        counts += building.build(dump, release, mends, loaded=whole)
+        self._prune(stamps, counts)
+        drifts.forget(self._state, self._origins, before=dump.started)
+        counts["swept"] = sum(counts[f"swept:{name}"] for name in stamps)
         del counts["counted"]
         return counts
 
-    def _survey(self, manifest: Mapping[str, int], before: Release) -> bool:
+    def _check_lacking(self) -> bool:
+        """Say if the job needs more than the mirrors hold, beyond a new epoch of some upstreams."""
+        lacking = set(releases.lacking(self._before, self._state.ours))
+        for name, upstream in self._job.upstreams.items():
+            if (need := releases.epoch_need(upstream)) in lacking and name not in self._origins:
+                raise NeedsDump(f"the store does not hold {need}: give --input {name}=... too")
+            lacking.discard(need)
+        return bool(lacking)
+
+    def _check_all_given(self) -> None:
+        upstreams = {upstream.name for _, upstream in self._job.floors.values()}
+        if missing := sorted(upstreams - self._origins.keys()):
+            listed = " ".join(f"--input {name}=..." for name in missing)
+            raise NeedsDump(f"this dump has to load every upstream: give {listed} too")
+
+    def _check_positions(self) -> None:
+        for name, origin in self._origins.items():
+            if not self._flags.rewind:
+                guards.check_floor(self._state, origin.upstream, self._taken[name].position)
+            if origin.is_typed and not self._flags.allow_gap:
+                guards.check_gap(self._state, origin.upstream, self._taken[name].position)
+        if not self._flags.allow_deletes:
+            releases.check_keeps(self._before, self._state.ours)
+
+    def _check_loaded(self, stamps: Mapping[str, bytes], counts: Counter[str]) -> None:
+        manifest = {}
+        for name, (source, upstream) in self._loaded.items():
+            if (given := self._taken[upstream.name].manifest) is None:
+                manifest[name] = counts[f"read:{name}"] + counts[f"unread:{name}"]
+            elif source.name in given:
+                manifest[name] = given[source.name]
+        guards.check_counts(stamps, counts, manifest, self._flags.allow_deletes)
+        _try_logic(self._dump, self._state.floors(stamps))
+        self._try_polls()
+
+    def _mark(self, name: str) -> SnapshotMark:
+        taken, began = self._taken[name], self._dump.started
+        return SnapshotMark(
+            taken.position,
+            began + AHEAD_MS,
+            self._origins[name].end(),
+            taken.tables,
+            taken.database,
+        )
+
+    def _survey(self) -> bool:
         """Read the archive through. Say if it is to bring back events that have expired.
 
         A first archive does: a stream that began without it knew too little to let any expire.
         So does the first after `keep` has grown, or a total by period was added.
         """
+        before = self._before
+        archived = [name for name, each in self._job.events.items() if not each.options.poll]
+        manifests = (taken.manifest or {} for taken in self._taken.values())
+        manifest = {name: rows for each in manifests for name, rows in each.items()}
         is_first = not releases.following(before, self._state.ours).has_archive
         may_revive = self._flags.rewind or is_first
         horizons = before.horizons if may_revive else {}
         # In an empty store there is nothing to keep from harm, so only a count needs it.
         parts = [part for part in self._archive if self._dump.before or part.source in manifest]
         counts = self._dump.do("survey", [Survey(p, horizons.get(p.source, 0)) for p in parts])
-        archived = (name for name, each in self._job.events.items() if not each.options.poll)
         guards.check_counts(archived, counts, manifest, allow_deletes=True)
         return bool(counts["too old"]) or any(map(is_future, horizons.values()))
 
-    def _load(self, stamp: bytes) -> Counter[str]:
-        dump, job = self._dump, self._job
-        counts = dump.do("load", [Load(part, stamp) for part in self._parts])
-        ranges = [(name, *edges) for name in job.captured for edges in dump.ranges(name)]
-        counts += dump.do("count", [Count(*each, stamp, self._flags.rewind) for each in ranges])
-        repeated = {
-            name for name in job.captured if counts[f"read:{name}"] > counts[f"keys:{name}"]
+    def _load(self, stamps: dict[str, bytes]) -> Counter[str]:
+        dump, job, rewinds = self._dump, self._job, self._flags.rewind
+        labels = [job.upstreams[p.upstream].floor_name(job.sources[p.source]) for p in self._parts]
+        parts = list(zip(self._parts, labels, strict=True))
+        counts = dump.read("load", [Load(part, stamps[name]) for part, name in parts])
+        tasks = [
+            Count(source.name, *edges, upstream.name, stamps, rewinds)
+            for source, upstream in self._loaded.values()
+            for edges in dump.ranges(source.name)
+        ]
+        counts += dump.do("count", tasks)
+        repeated = {name for name in stamps if counts[f"read:{name}"] > counts[f"keys:{name}"]}
+        again = [Compare(part, stamps[name]) for part, name in parts if name in repeated]
+        twice = counts + dump.read("compare", again)
+        if not dump.is_in_effect:
+            check_shards(self._state, self._origins, self._state.floors(stamps), twice)
+        # A database's row that was loaded twice may have left a copy under an earlier parent.
+        twice_loaded = {
+            source.name
+            for name, (source, upstream) in self._loaded.items()
+            if isinstance(self._origins[upstream.name], Live)
+            and (dump.is_resumed or name in repeated)
         }
         dump.do(
-            "compare", [Compare(part, stamp) for part in self._parts if part.source in repeated]
+            "mend", [SweepIndex(n, *e) for n in sorted(twice_loaded) for e in dump.index_ranges(n)]
         )
         return counts
 
-    def _following(self, stored: Release, stamp: bytes, revives: bool) -> Release:
-        ours, generation = self._state.ours, int.from_bytes(stamp[STAMP.generation])
-        before = self._dump.before or ours
-        is_narrower = generation == stored.generation and releases.lacking(stored, ours)
+    def _following(
+        self,
+        stored: Release,
+        generation: int,
+        stamps: dict[str, bytes],
+        marks: dict[str, SnapshotMark],
+        revives: bool,
+    ) -> Release:
+        ours, before = self._state.ours, self._before
+        is_narrower = generation == stored.generation and set(releases.lacking(stored, ours)) - set(
+            releases.lacking(before, ours)
+        )
         if is_narrower or (not stored.has_archive and stored.horizons != before.horizons):
             raise TakenOver("a stream began on this store while the dump was loading: run it again")
-        if not self._flags.rewind:
-            guards.check_floor(self._state, self._position)  # a truncate may have come since
+        for name, mark in marks.items() if not self._flags.rewind else ():
+            # A truncate may have come since.
+            guards.check_floor(self._state, self._job.upstreams[name], mark.position)
         release = releases.following(stored, ours, generation)
         is_replaying = bool(self._archive or self._polled)
         return replace(
@@ -174,9 +247,8 @@ class _Full:
             holds=release.holds if is_replaying else ours.holds,
             is_replaying=is_replaying,
             has_archive=release.has_archive or bool(self._archive),
-            floors=stored.floors | dict.fromkeys(self._job.captured, stamp),
-            # No change that was made after the dump began can rightly lie before the snapshot.
-            snapshot=LogMark(self._position, self._dump.started + AHEAD_MS),
+            floors=stored.floors | stamps,
+            snapshots=stored.snapshots | marks,
             rewinds=stored.rewinds + self._flags.rewind,
         )
 
@@ -199,15 +271,22 @@ class _Full:
             writer.finish()
             return writer.counts
 
-    def _prune(self, sources: list[str], stamp: bytes) -> None:
+    def _prune(self, stamps: Mapping[str, bytes], counts: Counter[str]) -> None:
         dump, letters = self._dump, DeadLetters(self._state)
-        ranges = ((n, *e) for n in sources for e in dump.ranges(n) + dump.index_ranges(n))
-        dump.do("prune", [Prune(*each, stamp) for each in ranges])
-        records = (each for each in letters if isinstance(each, RecordLetter))
+        loaded = [(source.name, stamps[name], name) for name, (source, _) in self._loaded.items()]
+        tasks = [
+            Prune(source, *edges, stamp)
+            for source, stamp, name in loaded
+            if counts[f"old:{name}"]
+            for edges in dump.ranges(source) + dump.index_ranges(source)
+        ]
+        dump.do("prune", tasks)
         letters.remove(
             each.id
-            for each in records
-            if each.source in self._job.captured and is_replaced(each.version, stamp[STAMP.version])
+            for each in letters
+            for source, stamp, _ in loaded
+            if isinstance(each, RecordLetter) and each.source == source
+            if is_replaced(stamp[STAMP.generation] + each.version, stamp)
         )
 
 
@@ -228,9 +307,10 @@ def _try_logic(dump: Dump, floors: Mapping[str, bytes]) -> None:
                 raise
 
 
-def _place(driver: Driver, snapshot: Snapshot, error: StepError) -> str:
+def _place(driver: Driver, origins: Sequence[Origin], error: StepError) -> str:
     """Find the line of the root that a step failed on. Mirrors do not keep it, so search."""
-    files = [each for each in snapshot.files if each[0].source == error.source and error.key]
+    known = (file for each in origins if isinstance(each, Files) for file in each.snapshot.files)
+    files = [each for each in known if each[0].source == error.source and error.key]
     if sum(entry.size for _, entry in files) <= MAX_SEARCHED_BYTES:
         for part, _ in files:
             source = driver.state.job.sources[error.source]

@@ -16,11 +16,12 @@ from tidemill.model.errors import Stopped, StoreError
 from tidemill.model.job import Job
 from tidemill.model.settings import Tuning
 from tidemill.runtime.stream.reader import Reader
+from tidemill.runtime.stream.readers import Readers
 from tidemill.runtime.tasks import mend
 from tidemill.runtime.tasks.checks import CheckRoots, CheckRows
 from tidemill.runtime.tasks.events import Expire, Fire, Redo, Replay, Survey
 from tidemill.runtime.tasks.load import Compare, Load
-from tidemill.runtime.tasks.ranges import Build, Count, Prune
+from tidemill.runtime.tasks.ranges import Build, Count, Prune, Recascade
 from tidemill.runtime.watchdog import Watchdog
 from tidemill.runtime.work import Work
 from tidemill.state.state import State
@@ -36,7 +37,7 @@ QUIET_COLLECTIONS_S = {2: 60, 1: 2}
 """By Python's generation, how often a stream collects it between small batches."""
 
 Loading = Survey | Load | Compare | Count | Replay
-Building = Build | Redo | Fire | Expire | Prune
+Building = Build | Redo | Fire | Expire | Prune | Recascade
 Mending = (
     mend.CopyLayer
     | mend.FillIndex
@@ -87,7 +88,8 @@ class Session:
     def follow(self, input: Input, processes: int = 1) -> Generator[int, None, None]:
         """Apply a stream until it ends or is stopped, yielding the size of each poll."""
         name, tuning = f"reader {uuid.uuid4().hex[:8]}", {"processes": processes}
-        reader = Reader(State(self.job, self.store), self.tuning.model_copy(update=tuning), input)
+        site = State(self.job, self.store), self.tuning.model_copy(update=tuning)
+        reader = Readers(*site, input) if input.beside else Reader(*site, input)
         with self._reporting(name, reader.counts):
             with closing(reader.run()) as sizes, suppress(Stopped):
                 for size in sizes:

@@ -29,3 +29,9 @@ def settle(future: Future[T], action: Callable[[], T]) -> None:
         future.set_result(action())
     except BaseException as error:
         future.set_exception(error)
+
+
+def in_background(action: Callable[[], None]) -> Future[None]:
+    """Signals reach only the main thread, and an engine must not keep it from them."""
+    threading.Thread(target=settle, args=(outcome := Future[None](), action), daemon=True).start()
+    return outcome

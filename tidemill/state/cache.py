@@ -12,8 +12,8 @@ from functools import cache
 
 from cachetools import LRUCache
 
+from tidemill.state.cells import newest
 from tidemill.state.layout import PREFIX, TOKEN
-from tidemill.state.mirror import newest
 from tidemill.state.state import State
 from tidemill.stores import Cells
 

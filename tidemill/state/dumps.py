@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 
-from tidemill.state.layout import DUMP_NOTE
+from tidemill.model.times import UNITS, now_ms
+from tidemill.state.layout import DUMP_NOTE, PLAN
 from tidemill.state.state import State
 from tidemill.state.tasks import TaskStatus
 from tidemill.state.values import DumpNote, Release
@@ -27,7 +28,13 @@ def is_in_effect(note: DumpNote, release: Release | None) -> bool:
     return bool(release and release.run == note.run and release.turn == note.turn + 1)
 
 
+def may_resume(note: DumpNote) -> bool:
+    """Say if a staged dump of a database goes on where it was. The log must still reach back."""
+    return not note.refusal and (note.is_running or note.started > now_ms() - UNITS["d"])
+
+
 def forget(state: State, found: Iterable[DumpNote]) -> None:
     for note in found:
         TaskStatus(state, "", note.run).clear(finished=True)
+        state.delete(state.get([PLAN.join(note.run)]))
         state.delete({DUMP_NOTE.join(note.run): [DUMP_NOTE.cell.name]})

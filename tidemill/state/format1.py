@@ -7,7 +7,7 @@ upgrades it.
 import msgspec
 
 from tidemill.state.keys import REST, Cell, Keyspace
-from tidemill.state.values import LogMark, Release, Revision
+from tidemill.state.values import Release, Revision, SnapshotMark
 from tidemill.stores import Cells
 
 JOB = Cell(b"job", Release)
@@ -16,7 +16,7 @@ REVISIONS = Cell(b"versions", list[Revision])
 STALE = Cell(b"stale", bytes)
 REPLICATED = Cell(b"copied", str)
 DUMP = Cell(b"dump", dict[str, str | int])
-SNAPSHOT = Cell(b"snapshot:", LogMark)
+SNAPSHOT = Cell(b"snapshot:", SnapshotMark)
 HORIZON = Keyspace[bytes](b"horizon:", name=REST, time=8)
 
 
@@ -30,7 +30,7 @@ def release(cells: Cells) -> Release | None:
         revisions=REVISIONS.of(cells) or [],
         is_stale=bool(STALE.of(cells)),
         replicated=(REPLICATED.of(cells) or "").split(),
-        snapshot=SNAPSHOT.numbered(job.epoch).of(cells) or LogMark(),
+        snapshots={"": SNAPSHOT.numbered(job.epoch).of(cells) or SnapshotMark()},
         unfinished=unfinished,
         is_replaying=unfinished == "full",
         has_archive=DUMP.name in cells,  # which each dump has left empty

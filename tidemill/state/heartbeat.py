@@ -61,12 +61,18 @@ def forget(state: State, found: Iterable[Heartbeat]) -> None:
         state.delete(rows)
 
 
-def note_failed_start(state: State, input: str, error: BaseException, started: int) -> None:
-    """Leave a heartbeat for a stream that ended before any worker of it could."""
-    ours = [each for each in heartbeats(state) if each.input == input and each.started >= started]
-    if not any(each.ended not in ("", "stopped", "finished") for each in ours):
+def note_failed_start(
+    state: State, upstreams: Mapping[str, str], error: BaseException, started: int
+) -> None:
+    """For a stream that ended before any worker could say so. `upstreams` is by input."""
+    ours = [e for e in heartbeats(state) if e.input in upstreams and e.started >= started]
+    if any(each.ended not in ("", "stopped", "finished") for each in ours):
+        return
+    for input, upstream in upstreams.items():
         id = hashlib.sha256(input.encode()).hexdigest()[:8]  # so that a crash loop leaves only one
-        failed = Heartbeat(id, input=input, seen=now_ms(), ended=described(error))
+        failed = Heartbeat(
+            id, input=input, upstream=upstream, seen=now_ms(), ended=described(error)
+        )
         state.save(HEARTBEAT, {HEARTBEAT.join(id): failed})
 
 

@@ -59,8 +59,9 @@ class Cell(Generic[T]):
         """Return its value among these cells, or None if it is missing or empty."""
         return self.decode(cells[self.name]) if cells.get(self.name) else None
 
-    def numbered(self, number: int) -> "Cell[T]":
-        return Cell(self.name + b"%d" % number, self.kind, self.codec)
+    def numbered(self, number: int, upstream: str = "") -> "Cell[T]":
+        ending = f"{number}@{upstream}" if upstream else str(number)
+        return Cell(self.name + ending.encode(), self.kind, self.codec)
 
 
 class Keyspace(Parts, Generic[T]):

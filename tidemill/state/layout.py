@@ -12,6 +12,7 @@ from tidemill.state.values import (
     LETTERS,
     Alert,
     Difference,
+    Drift,
     DumpNote,
     Expired,
     FanOut,
@@ -20,6 +21,7 @@ from tidemill.state.values import (
     Item,
     Letter,
     LogMark,
+    Plan,
     Release,
     Report,
     Stall,
@@ -42,7 +44,9 @@ OWNERS_TABLE = "tidemill.owners"
 PREFIX = slice(1 + HASH)
 """Begins all the keys of one mirror, one index or one kind of link."""
 STAMP = Parts(generation=2, version=VERSION_BYTES)
-"""Names a mirror's cell. A version is an epoch (2), a position (8, 8, 4) and a run (8)."""
+"""Names a mirror's cell. A version is an epoch (2), a position (8, 8, 4) and a run (8). In
+a source with several upstreams, the position's first two bytes are a hash of the upstream's name.
+"""
 RUN_FIRST_BYTE = -8
 """The index of the run's first byte: zero if a dump loaded the row, since a run is a ticket."""
 CHILD = Parts(key=REST, stamp=2 + VERSION_BYTES)
@@ -109,13 +113,23 @@ POSITION = Keyspace(b"position/", Cell(b"at", str), reader=REST, input=REST)
 FILE_POSITION = Keyspace(b"position/", Cell(b"mark", FilePosition), reader=REST, path_hash=REST)
 """The same for a file, with its name in the cell `path`."""
 OFFSETS = Keyspace[bytes](b"position/", reader=REST, cluster=REST, topic=REST)
-"""A cell for each partition of a Kafka topic, with its next offset."""
+"""A cell for each partition of a Kafka topic, with its next offset, and the topic's `id`."""
 POLL = Keyspace[bytes](b"position/", reader=REST, poll=REST, source=REST)
 """A polled source's cells `cursor`, and `by` for who polled it last."""
 FILES = Keyspace(b"version/", Cell(b"files", bytes), revision=REST, offset=REST)
 """A piece of a revision's packed files."""
 DUMP_NOTE = Keyspace(b"dumps/", Cell(b"note", DumpNote), run=REST)
 """A dump that is running, has stopped or was refused."""
+PLAN = Keyspace(b"plan/", Cell(b"", Plan, msgspec.msgpack), run=REST)
+"""A cell for each upstream whose database that dump reads."""
+CASCADE = Keyspace[bytes](b"k", source_and_fields=HASH, parent=REST)
+"""A cell for each `STAMP` at which that parent went, with what its children get."""
+CLASH = Keyspace(b"clash/", Cell(b"since", int), source=REST, key=REST)
+"""When this key was found on two shards."""
+DRIFT = Keyspace(b"drift/", Cell(b"drift", Drift, msgspec.msgpack), source=REST, key=REST)
+"""A row that the audit has found to differ from its database."""
+AUDIT = Keyspace(b"audit/", Cell(b"", list[str]), upstream=REST)
+"""A cell for each of the audit's walks, with the key that it has got to."""
 STALL = Keyspace(b"stall/", Cell(b"stall", Stall), watchdog=REST)
 """The step that has been stuck for longest in one worker or task."""
 RUNNING = Keyspace(b"live/", Cell(b"", Report), attempt=REST)
@@ -156,9 +170,11 @@ TRACING = Cell(b"trace", TraceRequest)
 SCRATCH = Cell(b"scratch", bytes)
 """Marks a store of verify's or of a test's, whose rows go to no sink."""
 LOG_MARK, END_MARK = Cell(b"log:", LogMark), Cell(b"end:", LogMark)
-"""Followed by an epoch: how far its log was seen to go, and when it ended."""
+"""Followed by an epoch, and any `@UPSTREAM`: how far its log was seen to go, and when it ended."""
 MYSQL_SERVER = Cell(b"mysql:", str)
-"""Followed by an epoch: the server whose binlog it follows."""
+"""Followed by the same: the server whose binlog it follows."""
+SLOT = Cell(b"slot:", str)
+"""Followed by the same: the name of PostgreSQL's replication slot."""
 
 # The sets table.
 
@@ -185,3 +201,4 @@ SUBSCRIBER = Keyspace[bytes](b"reader/", job=REST, reader=REST)
 
 # Names of cells that the rows above mention.
 PATH, CURSOR, POLLED_BY, SINCE, LOST = b"path", b"cursor", b"by", b"since", b"lost"
+TOPIC_ID = b"id"

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable, Iterator
 
 from tidemill.model.errors import TidemillError
+from tidemill.state.cells import floor_for
 from tidemill.state.keys import after
 from tidemill.state.layout import LETTER, STAMP
 from tidemill.state.state import State
@@ -59,6 +60,7 @@ class DeadLetters:
         def is_staged(letter: Letter) -> bool:
             if not isinstance(letter, RecordLetter) or letter.version == getattr(new, "version", 0):
                 return False
-            return letter.version > floors.get(letter.source, b"")[STAMP.version]
+            floor = floor_for(STAMP.join(0, letter.version), floors.get(letter.source, b""))
+            return letter.version > floor[STAMP.version]
 
         return sum(not is_staged(letter) for letter in self)

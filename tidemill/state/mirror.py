@@ -13,10 +13,11 @@ from typing import Any
 
 import msgspec
 
-from tidemill.model.change import PARTIAL, TOMBSTONE, Change, just_above
+from tidemill.model.change import PARTIAL, Change
 from tidemill.model.errors import InputError
 from tidemill.model.records import Key, pack
-from tidemill.state.layout import CHILD, INDEX, MIRROR, PREFIX, RUN_FIRST_BYTE
+from tidemill.state.cells import accepted, fields_of, in_use
+from tidemill.state.layout import CHILD, INDEX, MIRROR, PREFIX
 from tidemill.state.state import Garbage, State
 from tidemill.stores import Cells
 
@@ -24,64 +25,8 @@ ROWS_PER_CUT = 1024
 HELD_BYTES = 16 << 20
 COPIES_AT_ONCE = 25_000
 
-_unpack = msgspec.msgpack.Decoder(dict[str, Any]).decode
 _pack = msgspec.msgpack.Encoder().encode
 _unpack_copy = msgspec.msgpack.Decoder(tuple[bytes, bytes, bytes]).decode
-
-
-def accepted(cells: Cells, floor: bytes) -> Cells:
-    """Leave out the cells of dumps that the floor has not reached: their guards may refuse them."""
-    top = just_above(floor)
-    return {stamp: value for stamp, value in cells.items() if stamp[RUN_FIRST_BYTE] or stamp <= top}
-
-
-def newest(cells: Cells | None, floor: bytes) -> bytes:
-    """Return the packed record that a mirror row holds, or TOMBSTONE."""
-    if not cells or (stamp := max(cells)) < floor:
-        return TOMBSTONE
-    if (stamp[RUN_FIRST_BYTE] or stamp == floor) and not cells[stamp].startswith(PARTIAL):
-        return cells[stamp]
-    if not (cells := accepted(cells, floor)):
-        return TOMBSTONE
-    base, *patches = _needed(cells)
-    if base < floor or cells[base][:1] in (TOMBSTONE, PARTIAL):
-        return TOMBSTONE  # until the rest of the row arrives
-    record = _fields(cells[base])
-    for stamp in patches:
-        record |= _fields(cells[stamp])
-    return pack(record)
-
-
-def children(cells: Cells | None, floor: bytes) -> list[bytes]:
-    """Return the packed records that an index row holds. Some may have left this parent."""
-    if not cells:
-        return []
-    if floor and not floor[RUN_FIRST_BYTE] and all([name.endswith(floor) for name in cells]):  # noqa: C419
-        return list(cells.values())  # as the last dump left them
-    rows: dict[bytes, Cells] = defaultdict(dict)
-    for name, value in cells.items():
-        rows[name[CHILD.key]][name[CHILD.stamp]] = value
-    return [value for row in rows.values() if (value := newest(row, floor))]
-
-
-def _needed(cells: Cells) -> list[bytes]:
-    """Return, oldest first, the stamps that still give a field. Mostly that is just the newest."""
-    if cells and not cells[last := max(cells)].startswith(PARTIAL):
-        return [last]
-    stamps: list[bytes] = []
-    covered: set[str] = set()
-    for stamp in sorted(cells, reverse=True):
-        if not cells[stamp].startswith(PARTIAL):
-            return [stamp, *reversed(stamps)]
-        if not stamps or _fields(cells[stamp]).keys() - covered:
-            stamps.append(stamp)
-            covered |= _fields(cells[stamp]).keys()
-    return stamps[::-1]
-
-
-def _fields(value: bytes) -> dict[str, Any]:
-    """Untyped, since a cell from an earlier generation may have other fields."""
-    return _unpack(value.removeprefix(PARTIAL))
 
 
 class Index:
@@ -93,7 +38,7 @@ class Index:
 
     def parent(self, value: bytes) -> bytes | None:
         try:
-            return self.key.of(_fields(value))
+            return self.key.of(fields_of(value))
         except InputError:
             return None
 
@@ -101,7 +46,9 @@ class Index:
         """Return each parent that any of a row's versions names, or could in another order."""
         values, fields = [value for value in cells.values() if value], self.key.fields
         if PARTIAL in [value[:1] for value in values]:
-            named = product(*({_fields(value).get(field) for value in values} for field in fields))
+            named = product(
+                *({fields_of(value).get(field) for value in values} for field in fields)
+            )
             values = [pack(dict(zip(fields, each, strict=True))) for each in named]
         return set(filter(None, map(self.parent, values)))
 
@@ -109,7 +56,7 @@ class Index:
 class Mirror:
     """The stored copies of a job's sources, and their indexes.
 
-    The writer and a dump's tasks write through it, and `newest` and `children` read what it wrote.
+    The writer and a dump's tasks write through it, and the module `cells` reads what it wrote.
     Its writes may come in any order and any number of times, and readers still see the same record.
     """
 
@@ -167,8 +114,8 @@ class Mirror:
         for source, key, cells in rows:
             needed, older = list(cells), {}
             if len(cells) > 1:
-                settled = accepted(cells, floors[source])
-                needed = [*_needed(settled), *(cells.keys() - settled.keys())]
+                settled = accepted(cells, floor := floors[source])
+                needed = [*in_use(settled, floor), *(cells.keys() - settled.keys())]
                 older = {stamp: cells[stamp] for stamp in cells if stamp not in needed}
             if older:
                 garbage[self.prefixes[source] + key] = list(older)
@@ -179,14 +126,15 @@ class Mirror:
                     row = index.prefix + parent
                     copies[row] |= {key + stamp: cells[stamp] for stamp in needed}
                     if has_moved:
-                        moved[row][key] = needed[0]
-                    elif older:
+                        moved[row][key] = min(needed)
+                    if older:
                         garbage[row] += [key + stamp for stamp in older]
                     touched[source, fields, parent] = key
         self._put(copies)
         # A child leaves a copy under its old parent, which the mirror has forgotten if it returns.
         for row, cells in self._state.get(moved).items() if moved else ():
-            garbage[row] += (n for n in cells if n[CHILD.stamp] < moved[row].get(n[CHILD.key], b""))
+            left = {n for n in cells if n[CHILD.stamp] < moved[row].get(n[CHILD.key], b"")}
+            garbage[row] = list(left.union(garbage[row]).intersection(cells))
         return garbage, touched
 
     def ranges(self, prefix: bytes, rows: int) -> list[tuple[bytes, bytes]]:

@@ -10,6 +10,7 @@ from tidemill.model.job import Job, Log
 from tidemill.model.records import pack
 from tidemill.model.schemas import Table
 from tidemill.model.times import END_OF_TIME, now_ms, span_text
+from tidemill.model.upstreams import Upstream
 from tidemill.state.values import Release, Shape
 
 REMEDIES = {"`versions`": "raise `epoch`", "`shards`": "put it back"}
@@ -23,7 +24,9 @@ def first(job: Job) -> Release:
     """Return the release that this job would have in an empty store."""
     shapes = {name: shape(table) for name, table in job.tables.items()}
     keeps = {name: source.options.keep or END_OF_TIME for name, source in job.events.items()}
-    return Release(job.logic, job.epoch, _holds(job), _keys(job), shapes=shapes, keeps=keeps)
+    epochs = {name: upstream.epoch for name, upstream in job.upstreams.items() if name}
+    needs = _holds(job), _keys(job)
+    return Release(job.logic, job.epoch, *needs, shapes=shapes, keeps=keeps, epochs=epochs)
 
 
 def following(stored: Release, ours: Release, generation: int | None = None) -> Release:
@@ -34,7 +37,7 @@ def following(stored: Release, ours: Release, generation: int | None = None) -> 
     release = replace(stored, holds=holds, keys=stored.keys | ours.keys, shapes=ours.shapes)
     has_archive = stored.has_archive and not _wants_expired(stored, ours)
     release = replace(release, keeps=ours.keeps, has_archive=has_archive)
-    if (stored.logic, stored.generation) == (ours.logic, generation):
+    if (stored.logic, stored.epochs, stored.generation) == (ours.logic, ours.epochs, generation):
         return release
 
     earlier = dict(stored.earlier_shapes)
@@ -52,6 +55,7 @@ def following(stored: Release, ours: Release, generation: int | None = None) -> 
         release,
         logic=ours.logic,
         epoch=ours.epoch,
+        epochs=ours.epochs,
         generation=generation,
         era=stored.era + 1,
         turn=stored.turn + 1,
@@ -110,6 +114,18 @@ def check_keys(stored: Release, ours: Release) -> None:
             raise TidemillError(f"{change}: {remedy}, or use a new store")
     if ours.epoch < stored.epoch:
         raise TidemillError(f"the store is at epoch {stored.epoch}: set that in the job file")
+    for name, epoch in ours.epochs.items():
+        if epoch < stored.epochs.get(name, 0):
+            raise TidemillError(f"{name} is at epoch {stored.epochs[name]}: set that in the job")
+
+
+def is_new_log(stored: Release, upstream: Upstream) -> bool:
+    """Say if the store has no position that this upstream's can be compared with."""
+    return upstream.epoch != (stored.epochs.get(upstream.name) if upstream.name else stored.epoch)
+
+
+def epoch_need(upstream: Upstream) -> str:
+    return f"epoch {upstream.epoch} of {upstream.name}"
 
 
 def shape(table: Table) -> Shape:
@@ -124,8 +140,12 @@ def shape(table: Table) -> Shape:
 
 def _holds(job: Job) -> list[str]:
     holds = [f"epoch {job.epoch}"]
+    holds += (epoch_need(upstream) for upstream in job.upstreams.values() if upstream.name)
     for name, source in job.inputs.items():
-        holds.append(f"source {name} from {source.upstream}")
+        holds.append(f"source {name} from {', '.join(source.tables)}")
+        for option in "upstream", "timezone", "infinity", "epoch_is_null":
+            if value := getattr(source.options, option):
+                holds.append(f"{name} with `{option}: {value}`")
         if source.is_event:
             options = source.options
             if name in job.mirrored:
@@ -142,6 +162,7 @@ def _holds(job: Job) -> list[str]:
 
 def _keys(job: Job) -> dict[str, str]:
     keys = {f"`versions` of epoch {job.epoch}": job.position_kind}
+    keys |= {f"`versions` of {epoch_need(u)}": u.kind for u in job.upstreams.values() if u.name}
     for name, source in job.inputs.items():
         parts = zip(source.key.fields, source.key.classes, strict=True)
         keys[f"the key of source {name}"] = _listed(f"{f}: {c.__name__}" for f, c in parts)

@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import replace as with_fields
 from functools import cached_property, lru_cache
 from typing import NamedTuple, TypeVar
 
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 from tidemill.model.errors import StoreError, TakenOver
 from tidemill.model.job import Job
 from tidemill.state import format1, layout, owners, releases
+from tidemill.state.cells import ShardFloors
 from tidemill.state.keys import Cell, KeyPart, Keyspace, after
 from tidemill.state.values import Release, TraceRequest
 from tidemill.stores import Cells, Store
@@ -56,6 +58,10 @@ class State:
     def ours(self) -> Release:
         """What this job asks of the store."""
         return releases.first(self.job)
+
+    @cached_property
+    def _identity(self) -> tuple[str, int, dict[str, int]]:
+        return self.job.logic, self.job.epoch, self.ours.epochs
 
     def get(self, keys: Collection[bytes]) -> dict[bytes, Cells]:
         return self.store.get(self.table, keys)
@@ -159,13 +165,17 @@ class State:
         cells = self.notes() if cells is None else cells
         if not (release := _release(cells)):
             raise StoreError(f"the state of job {self.job.name} has gone from the store")
-        if (release.logic, release.epoch) != (self.job.logic, self.job.epoch):
+        if (release.logic, release.epoch, release.epochs) != self._identity:
             raise TakenOver(TAKEN_OVER)
         if self._is_pinned and self._era is None:
             self._era = release.era
         if self._era not in (None, release.era):
             raise TakenOver(TAKEN_OVER)
-        limits = layout.STAMP.join(release.generation), self._floors(cells), release.horizons
+        limits = (
+            layout.STAMP.join(release.generation),
+            self._by_source(_stamps(cells)),
+            release.horizons,
+        )
         return View(*limits, layout.TRACING.of(cells), layout.SCRATCH.name in cells, release)
 
     def pin(self, era: int) -> None:
@@ -177,11 +187,19 @@ class State:
         rows = self.get([*keys, layout.JOB.start])
         return rows, self.view(rows.pop(layout.JOB.start, {}))
 
-    def floors(self) -> dict[str, bytes]:
-        return self._floors(self.notes())
+    def floors(self, raised: Mapping[str, bytes] | None = None) -> dict[str, bytes]:
+        """Return each source's floor: as it is, or as it would be with some higher stamps."""
+        stamps = self.stamps()
+        for name, stamp in (raised or {}).items():
+            stamps[name] = max(stamp, stamps.get(name, b""))
+        return self._by_source(stamps)
+
+    def stamps(self) -> dict[str, bytes]:
+        """Return the floors that are set, by the names of `Job.floors`."""
+        return _stamps(self.notes())
 
     def truncate(self, source: str, stamp: bytes) -> None:
-        """Raise a source's floor. Each stamp is a cell of its own, so that it cannot fall."""
+        """Raise a floor. Each stamp is a cell of its own, so that it cannot fall."""
         ours = layout.FLOOR.join(source, stamp)
         names = (name for name in self.notes() if name.startswith(layout.FLOOR.start))
         lower = [n for n in names if n[layout.FLOOR.source].decode() == source and n < ours]
@@ -197,14 +215,26 @@ class State:
     def forget_positions(self) -> None:
         self.note(layout.STATE_ID, _new_id())
 
-    def _floors(self, cells: Cells) -> dict[str, bytes]:
-        release = _release(cells)
-        floors = dict.fromkeys(self.job.sources, b"") | (release.floors if release else {})
-        for name in cells:
-            if name.startswith(layout.FLOOR.start):
-                source = name[layout.FLOOR.source].decode()
-                floors[source] = max(floors.get(source, b""), name[layout.FLOOR.stamp])
+    def _by_source(self, stamps: Mapping[str, bytes]) -> dict[str, bytes]:
+        floors = {name: stamps.get(name, b"") for name in self.job.sources}
+        for source in (each for each in self.job.captured.values() if each.is_sharded):
+            parts = []
+            for upstream in map(self.job.upstreams.__getitem__, source.upstreams):
+                lowest = with_fields(upstream, epoch=0).version(source, (0, 0, 0), 0)
+                parts.append(
+                    stamps.get(upstream.floor_name(source)) or layout.STAMP.join(0, lowest)
+                )
+            floors[source.name] = ShardFloors(b"".join(parts))
         return floors
+
+
+def _stamps(cells: Cells) -> dict[str, bytes]:
+    stamps = dict(release.floors) if (release := _release(cells)) else {}
+    for cell in cells:
+        if cell.startswith(layout.FLOOR.start):
+            name = cell[layout.FLOOR.source].decode()
+            stamps[name] = max(stamps.get(name, b""), cell[layout.FLOOR.stamp])
+    return stamps
 
 
 def _release(cells: Cells) -> Release | None:

@@ -34,6 +34,52 @@ class LogMark(msgspec.Struct):
     """The same for every server that has been seen."""
     rewinds: int = 0
     """The release's, when the mark was made. A rewind makes all earlier marks void."""
+    databases: dict[str, str] = {}
+    """For each source whose `table` names no database, the one that its changes have come from."""
+    read: Position = (0, 0, 0)
+    read_ms: int = 0
+    """The position and the time of the capture tool's own last snapshot."""
+
+
+class SnapshotMark(msgspec.Struct, frozen=True):
+    """The last snapshot of one upstream."""
+
+    position: Position = (0, 0, 0)
+    time_ms: int = 0
+    """No change that was made after this can rightly lie before the snapshot."""
+    end: Position = (0, 0, 0)
+    """If it was read while the database was changing, how far the log had got by its end."""
+    tables: dict[str, Any] = {}
+    """What the connector noted of the tables, so that its stream can tell what has changed."""
+    database: str = ""
+
+
+class KeyRange(msgspec.Struct, frozen=True, array_like=True):
+    """The rows of a table upstream with after < key <= until. Both are SQL, or empty for no end."""
+
+    source: str
+    database: str
+    table: str
+    after: list[str] = []
+    until: list[str] = []
+
+
+class Plan(msgspec.Struct, frozen=True):
+    """How a dump reads one database. Run again, it reads what is left, under the same position."""
+
+    position: Position
+    tables: dict[str, Any]
+    ranges: list[KeyRange]
+
+
+class Drift(msgspec.Struct, frozen=True):
+    """A row that differs between a mirror and its database."""
+
+    upstream: str
+    source: str
+    key: bytes
+    kind: Literal["missing", "extra", "different"]
+    found: int
 
 
 class Shape(msgspec.Struct, frozen=True):
@@ -78,8 +124,10 @@ class Release(msgspec.Struct, frozen=True):
     replicated: list[str] = []
     """The tables whose replicas have been getting every write."""
     floors: dict[str, bytes] = {}
-    """By source, the stamp of its snapshot."""
-    snapshot: LogMark = msgspec.field(default_factory=LogMark)
+    """The stamp of each source's snapshot, or of each `SOURCE@UPSTREAM` if it has several."""
+    snapshots: dict[str, SnapshotMark] = {}
+    epochs: dict[str, int] = {}
+    """Both are by upstream. The nameless one has `epoch`."""
     rewinds: int = 0
     """How often `full --rewind` has taken a position back."""
     run: int = 0
@@ -98,6 +146,9 @@ class Release(msgspec.Struct, frozen=True):
     """By source of events, or `table NAME`, the time before which its rows have expired."""
     withdrawn: dict[str, int] = {}
     """The highest horizons that were taken back. Rows below them may have lost their events."""
+
+    def snapshot(self, upstream: str) -> SnapshotMark:
+        return self.snapshots.get(upstream) or SnapshotMark()
 
     @property
     def final(self) -> dict[str, int]:
@@ -226,6 +277,7 @@ class Heartbeat(msgspec.Struct):
     buffer: float = 0
     hot_keys: list[str] = []
     input: str = ""
+    upstream: str = ""
     sources: list[str] = []
     places: dict[str, Place] = {}
     version: str = ""
@@ -314,6 +366,12 @@ class MessageLetter(Letter, frozen=True, tag="MessageLetter"):
     epoch: int
     origin: tuple[str, ...] = ()
     time_ms: int = 0
+    upstream: str = ""
+
+    @property
+    def id(self) -> str:
+        *parts, upstream = msgspec.structs.astuple(self)[3:]
+        return letter_id(*parts, upstream) if upstream else letter_id(*parts)  # as in format 1
 
 
 class RecordLetter(Letter, frozen=True, tag="RecordLetter"):

@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+from tidemill.core.database import Database
 from tidemill.core.sink import as_updates, open_sink
 from tidemill.core.source import Source, source_class
 from tidemill.jobfile.load import load_job
@@ -55,7 +56,9 @@ def check_source(
             found = {r["id"]: r for r in RowCodec(state.job.table("item_copy")).export(state.store)}
             assert found == truth, f"{law}: expected {truth}, got {found}"
 
-        for round in (0, 2) if kind.snapshot is not Source.snapshot else ():
+        for round in (
+            (0, 2) if kind.snapshot is not Source.snapshot or issubclass(kind, Database) else ()
+        ):
             change(round)
             passes.full(driver, url, passes.Flags(allow_deletes=True))
             require("a snapshot holds every row, and no others")

@@ -17,7 +17,7 @@ from tidemill.core.runner import Column
 from tidemill.core.writer import Writer
 from tidemill.jobfile.code import forget_modules
 from tidemill.jobfile.load import load_job
-from tidemill.model.change import Change, delete, event, upsert, version
+from tidemill.model.change import Change, collapse, delete, event, upsert
 from tidemill.model.errors import InputError, StepError
 from tidemill.model.job import Job, Step
 from tidemill.model.records import Record
@@ -100,10 +100,9 @@ class _Run:
     def change(self, delivery: Delivery) -> Change:
         if delivery.source in self.job.events:
             return event(self.job.events[delivery.source], delivery.row, self.job.epoch)
-        at = version(self.job.epoch, (0, delivery.position, 0))
-        return (delete if delivery.is_delete else upsert)(
-            self.job.sources[delivery.source], delivery.row, at
-        )
+        source = self.job.sources[delivery.source]
+        at = self.job.upstream_of(source).version(source, (0, delivery.position, 0))
+        return (delete if delivery.is_delete else upsert)(source, delivery.row, at)
 
     def table(self, name: str) -> dict[bytes, Cells]:
         return {key: cells for page in self.store.pages(name) for key, cells in page.items()}
@@ -147,7 +146,9 @@ def _dump(path: Path, history: list[Delivery]) -> _Run:
         changes = list(map(run.change, history))
         with closing(run.writer()) as writer:
             writer.prune(
-                writer.absorb([change for change in writer.admit(changes) if change.value])
+                writer.absorb(
+                    [change for change in collapse(writer.admit(changes)) if change.value]
+                )
             )
             for root in (root for level in run.job.levels for root in level):
                 start = writer.mirror.prefixes[root]
@@ -202,7 +203,10 @@ def _blame(streamed: _Run, dumped: _Run, roots: list[tuple[str, bytes]]) -> str:
 
 def _from_folder(job: Job, folder: str) -> dict[str, list[Record]]:
     rows: dict[str, list[Record]] = {name: [] for name in job.inputs}
-    for part, _ in Snapshot(job, folder).files:
+    snapshots = (Snapshot(job, folder, name, has_events=not name) for name in job.upstreams)
+    for part in {
+        (part.source, part.path): part for each in snapshots for part, _ in each.files
+    }.values():
         source = job.sources[part.source]
         with read_part(source, part) as records:
             for raw in islice(records, ROWS_FROM_A_FOLDER - len(rows[source.name])):

@@ -11,7 +11,7 @@ from tidemill.core.events.firing import Firing
 from tidemill.core.writer import Writer
 from tidemill.jobfile.code import as_executor
 from tidemill.jobfile.load import load_job
-from tidemill.model.change import Change, delete, event, upsert, version
+from tidemill.model.change import Change, event, upsert
 from tidemill.model.errors import InputError, unknown
 from tidemill.model.records import Record
 from tidemill.model.schemas import SourceSchema
@@ -77,7 +77,8 @@ class Sandbox:
         """Delete the row whose key has these values."""
         schema = self._job.source(source)
         record = dict(zip(schema.key.fields, key, strict=True))
-        self._apply([delete(schema, record, self._version())])
+        upstream = self._job.upstream_of(schema)
+        self._apply(self._job.deletion(schema, record, upstream, (0, next(self._offsets), 0)))
 
     def get(self, table: str, *key: Any) -> Record | None:
         return RowCodec(self._job.table(table)).get(self._store, key)
@@ -106,7 +107,5 @@ class Sandbox:
         source = self._job.source(name, is_event)
         if source.is_event:
             return event(source, read_row(source, row), self._job.epoch)
-        return upsert(source, read_row(source, row), self._version())
-
-    def _version(self) -> bytes:
-        return version(self._job.epoch, (0, next(self._offsets), 0))
+        at = self._job.upstream_of(source).version(source, (0, next(self._offsets), 0))
+        return upsert(source, read_row(source, row), at)

@@ -49,9 +49,18 @@ def headers(lines: Sequence[str]) -> Iterator[tuple[int, str, list[str]]]:
 
 
 class Delimited(FileReader):
-    def __init__(self, file: IO[bytes], source: SourceSchema, fields: Collection[str]) -> None:
+    def __init__(
+        self,
+        file: IO[bytes],
+        source: SourceSchema,
+        fields: Collection[str],
+        is_sparks: bool = False,
+    ) -> None:
+        self._may_be_sparks = is_sparks and not source.options.dialect
         self._options, self._name, self._fields = source.options, source.name, fields
-        self._text = text_lines(file, "" if source.options.dialect in (None, "quoted") else "\n")
+        self._text = text_lines(
+            file, "" if source.options.dialect in (None, "quoted", "spark") else "\n"
+        )
         self._texts = {field for field in fields if source.types[field].python in (str, bytes)}
         self._line = 0
         self._nulls_seen: set[str] = set()
@@ -89,6 +98,11 @@ class Delimited(FileReader):
             values, bare = next(rows, (None, None))
             if values is None:
                 return
+            if self._may_be_sparks and bare and re.search(r'\\["\\]', "".join(lines.row)):
+                raise InputError(
+                    f"Spark may have put this backslash there: set `dialect` on {self._name} to "
+                    "spark, or to quoted if the file was written with a quote as its `escape`"
+                )
             if is_guess:
                 self._check_guess("".join(lines.row), values, None if quotes_all else bare)
             # Files that were joined end to end repeat their header.
@@ -148,20 +162,22 @@ class Delimited(FileReader):
     ) -> dict[str, Any]:
         record: dict[str, Any] = {field: values[column] for field, column in columns.items()}
         nulls = self._options.nulls
+        # Sqoop writes no header, and a null as this word.
+        doubtful = ("", "\\N", "NULL", "null" if self._options.columns else "")
         for field, value in record.items():
             if value == "" and field not in self._texts:
                 record[field] = None
-            elif value in (nulls or ("", "\\N", "NULL")) and (not bare or bare[columns[field]]):
+            elif value in (nulls or doubtful) and (not bare or bare[columns[field]]):
                 record[field] = None if self._is_null(value, dialect) else value
         return record
 
     def _is_null(self, value: str, dialect: str) -> bool:
         if self._options.nulls is not None:
             return value in self._options.nulls
-        if dialect != "quoted" and value == "":
+        if dialect not in ("quoted", "spark") and value == "":
             return False
         self._nulls_seen.add(value)
-        if value == "NULL" or len(self._nulls_seen) > 1:
+        if value.upper() == "NULL" or len(self._nulls_seen) > 1:
             spelled = " or ".join(map(repr, sorted(self._nulls_seen))).replace("\\\\", "\\")
             raise InputError(
                 f"{spelled} may be null or text: list what is null in `nulls` on {self._name}"

@@ -1,4 +1,4 @@
-"""Three ways to keep a separator or a line break inside a value.
+"""Four ways to keep a separator or a line break inside a value.
 
 Each splitter yields a row's values, and for each whether it was *bare*: not in quotes or escaped.
 Only a bare value can mean null.
@@ -59,8 +59,24 @@ def quoted(lines: Lines, separator: str) -> Iterator[Row]:
                 at += len(value) + 1 + (0 if bare[-1] else value.count('"') + 2)
             yield values, bare
     except csv.Error as error:
-        hint = "if quotes are just text here, set the source's `dialect`"
+        hint = "set the source's `dialect`: spark if a backslash escapes quotes, or else plain"
         raise InputError(f"broken quoting, or a file cut short ({error}); {hint}") from None
+
+
+def spark(lines: Lines, separator: str) -> Iterator[Row]:
+    """As Spark writes it by default: in quotes, with a backslash before a quote or a backslash."""
+    between = re.escape(separator)
+    field = re.compile(rf'(?:"((?:[^"\\]++|\\.)*+)"|(?!")([^{between}]*+)){between}', re.DOTALL)
+    for _ in lines:
+        values, bare, at = list[str](), list[bool](), 0
+        while at < len(text := _without_end("".join(lines.row)) + separator):
+            if match := field.match(text, at):
+                bare.append(match[1] is None)
+                values.append(match[2] if bare[-1] else re.sub(r'\\(["\\])', r"\1", match[1]))
+                at = match.end()
+            elif not next(lines, ""):
+                raise InputError("broken quoting, or a file cut short")
+        yield values, bare
 
 
 def escaped(lines: Lines, separator: str) -> Iterator[Row]:
@@ -98,4 +114,4 @@ def _unescape(text: str) -> str:
     return re.sub(r"\\(.)", lambda match: ESCAPES.get(match[1], match[1]), text, flags=re.DOTALL)
 
 
-SPLITTERS = {"quoted": quoted, "escaped": escaped, "plain": plain}
+SPLITTERS = {"quoted": quoted, "escaped": escaped, "plain": plain, "spark": spark}

@@ -19,10 +19,13 @@ from tidemill.model.schemas import SourceSchema
 
 KINDS = dict.fromkeys((".csv", ".tsv", ".tab"), "delimited")
 KINDS |= dict.fromkeys((".json", ".jsonl", ".ndjson"), "jsonl") | {".parquet": "parquet"}
+KINDS[".avro"] = "avro"
+MAGIC = {b"PAR1": "parquet", b"Obj\x01": "avro"}
+SPARKS_PART = re.compile(r"/part-\d+.*[-.]c\d{3}\.csv")
 UNTELLING = ("", ".txt", ".dat")
 
 
-class Part(msgspec.Struct, frozen=True):
+class Part(msgspec.Struct, frozen=True, tag=True):
     """The records of a file that begin in a range of its bytes, or of its row groups."""
 
     source: str
@@ -34,6 +37,7 @@ class Part(msgspec.Struct, frozen=True):
     stop: int | None = None
     copy: str = ""
     """Where a task finds the file, if it cannot reach `path`."""
+    upstream: str = ""
 
 
 def unzipped(path: str) -> PurePath:
@@ -48,7 +52,7 @@ def kind_of(path: str) -> str:
         raise InputError(f"{path}: a snapshot file ends in {', '.join(KINDS)}, and then maybe .gz")
     with open_part(Part("", path, "")) as file:  # Hive's parts have no ending
         start = file.read(4)
-    return "parquet" if start == b"PAR1" else "jsonl" if start[:1] == b"{" else "delimited"
+    return MAGIC.get(start, "jsonl" if start[:1] == b"{" else "delimited")
 
 
 def split(whole: Part, length: int, size: int) -> list[Part]:
@@ -87,12 +91,16 @@ def read_part(source: SourceSchema, part: Part) -> Iterator[FileReader]:
             from tidemill.connectors.files.parquet import Parquet
 
             reader = Parquet(file, source, fields, part.start, part.stop)
+        elif part.kind == "avro":
+            from tidemill.connectors.files.avro import Avro
+
+            reader = Avro(file, fields)
         elif part.kind == "jsonl":
             reader = JsonLines(file, fields, part.start, part.stop)
         elif part.kind == "lines":
             reader = TextLines(file, source, part.start, part.stop)
         else:
-            reader = Delimited(file, source, fields)
+            reader = Delimited(file, source, fields, bool(SPARKS_PART.search(part.path)))
         try:
             yield reader
         except InputError as error:

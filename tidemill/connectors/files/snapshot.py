@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
 from itertools import islice
 from pathlib import Path
 from urllib.parse import unquote
@@ -47,16 +48,16 @@ class Folder:
 
 
 class Snapshot:
-    def __init__(self, job: Job, location: str, is_copy: bool = False) -> None:
-        self._job = job
-        self.is_copy = is_copy
-        """A connector wrote it just now, so nobody has typed its position."""
-        self._folder = Folder(location)
+    """The files of one upstream's sources, and by default those of the events too."""
+
+    def __init__(
+        self, job: Job, location: str, upstream: str = "", has_events: bool = True
+    ) -> None:
+        self._job, self._upstream, self._folder = job, job.upstreams[upstream], Folder(location)
         self.files: list[tuple[Part, Entry]] = []
         problems = []
-        for source in job.inputs.values():
-            if source.options.poll:
-                continue
+        events = [each for each in job.events.values() if has_events and not each.options.poll]
+        for source in *job.captured_by(upstream), *events:
             try:
                 files = [each for top in self._find(source) for each in source_files(source, top)]
                 _check_fields(source, [part for part, _ in files])
@@ -71,14 +72,14 @@ class Snapshot:
             as_of = note.decode("utf-8-sig", errors="replace")
         if as_of is None:
             return None
-        position = parse_position(as_of, self._job.position_kind)
-        if self._job.position_kind == "time" and position[0]:
+        position = parse_position(as_of, self._upstream.kind)
+        if self._upstream.kind == "time" and position[0]:
             # Changes carry whole seconds, so the snapshot may lack any from its own second.
             return position[0] // 1000 * 1000, 0, 0
         return position
 
     def position(self, as_of: str | None) -> Position:
-        if not self._job.captured:
+        if not self._job.captured_by(self._upstream.name):
             return 0, 0, 0
         if (position := self.given_position(as_of)) is None:
             raise InputError(
@@ -102,19 +103,27 @@ class Snapshot:
     def parts(self, size: int, copies: Mapping[str, str]) -> Iterator[Part]:
         for whole, entry in self.files:
             for part in split(whole, entry.size, size):
-                yield msgspec.structs.replace(part, copy=copies.get(part.path, ""))
+                yield msgspec.structs.replace(
+                    part, copy=copies.get(part.path, ""), upstream=self._upstream.name
+                )
 
     def _find(self, source: SourceSchema) -> list[Entry]:
         upstream, tables = source.upstream.lower(), self._folder.tables()
         names = {source.name.lower(), upstream, upstream.rpartition(".")[2]}
+        patterns = [name.lower().rpartition(".")[2] for name in source.tables]
+        tables = [each for each in tables if not each[1].name.endswith(".sql")]  # mysqldump's
         found = [entry for name, entry in tables if name.lower() in names]
+        if source.gathers_tables:
+            bare = ((name.lower().rpartition(".")[2], entry) for name, entry in tables)
+            shards = (e for name, e in bare if any(fnmatchcase(name, each) for each in patterns))
+            found = list(dict.fromkeys([*found, *shards]))
         if source.is_event:  # whose logs are rotated
             others = {each.upstream.lower() for each in self._job.inputs.values()} - names
             named = ((entry, set(stems(entry.name.lower()))) for _, entry in tables)
             found += [e for e, its in named if its & names and not its & others and e not in found]
         if not found:
             raise InputError(f"{self._folder.path}: {unknown('file', source.name, dict(tables))}")
-        if len(found) > 1 and not source.is_event:
+        if len(found) > 1 and not (source.is_event or source.gathers_tables):
             raise InputError(
                 f"{' and '.join(e.path for e in found)} both hold {source.name}; keep one"
             )
@@ -123,10 +132,11 @@ class Snapshot:
 
 def write_snapshot(job: Job, source: Source, folder: Path) -> Iterator[Counter[str]]:
     """Copy a connector's snapshot into a folder, yielding the figures so far now and then."""
-    counts = dict.fromkeys(job.captured, 0)
+    sources = {each.name: each for each in job.captured_by(source.input.upstream)}
+    counts = dict.fromkeys(sources, 0)
     with source.snapshot() as position:
         (folder / "_as_of").write_text(str(position))
-        for name, schema in job.captured.items():
+        for name, schema in sources.items():
             with (folder / f"{name}.jsonl").open("wb") as file:
                 for row in source.rows(schema):
                     counts[name] += 1

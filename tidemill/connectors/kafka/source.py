@@ -6,6 +6,7 @@ all the same, for the tools that watch lag.
 
 import logging
 import re
+import time
 from collections import deque
 from contextlib import suppress
 from functools import partial
@@ -17,19 +18,27 @@ from confluent_kafka import (
     Consumer,
     KafkaError,
     KafkaException,
+    TopicCollection,
     TopicPartition,
 )
+from confluent_kafka.admin import AdminClient, ConfigResource  # type: ignore[attr-defined]
 from pydantic import BaseModel
 
+from tidemill.connectors.kafka.tombstones import Tombstones
 from tidemill.core.feed import Batch, Feed
 from tidemill.core.source import Source
+from tidemill.formats import debezium
 from tidemill.formats.message import Message
 from tidemill.model.errors import InputError
 from tidemill.model.times import now_ms
-from tidemill.state.layout import OFFSETS
+from tidemill.state.layout import OFFSETS, TOPIC_ID
 
 WAIT_S = 15
 IDLE_S = 0.1
+IDS_S = 5
+RELOAD = "Run `tidemill full` on a new snapshot, then `tidemill stream --from-start`"
+REGISTRY = "schema.registry.url", "schema.registry.basic.auth.user.info"
+NEW_KEY = "__debezium.newkey"
 DEFAULTS = {
     "session.timeout.ms": 10_000,  # how long a killed reader keeps its partitions
     "heartbeat.interval.ms": 1000,
@@ -63,12 +72,20 @@ class KafkaFeed(Feed):
         self._brokers, self._topics = url[1], url[2].split(",")
         self._read: Offsets = {}
         self._written: deque[Offsets] = deque()
-        self._trouble = ""
+        self._trouble, own = "", {name: self.params.pop(name, "") for name in REGISTRY}
+        self._registry: Any = None
+        self._registry_settings = list(own.values())
+        self._tombstones = Tombstones()
+        self._ids: dict[str, bytes] = {}
+        self._compacted: dict[str, bool] = {}
+        self._ids_due = 0.0
         settings = {**DEFAULTS, "group.id": f"tidemill-{state.job.name}-{self._reader_id}"}
         settings |= self.params | FIXED | {"bootstrap.servers": self._brokers}
         try:
-            self._consumer = Consumer(
-                settings, logger=logging.getLogger(__name__), error_cb=self._note
+            quiet = logging.getLogger(__name__)
+            self._consumer = Consumer(settings, logger=quiet, error_cb=self._note)
+            self._admin = AdminClient(
+                self.params | {"bootstrap.servers": self._brokers}, logger=quiet
             )
         except KafkaException as error:
             raise InputError(f"the profile's kafka section: {error.args[0].str()}") from None
@@ -80,6 +97,7 @@ class KafkaFeed(Feed):
                 for topic in set(self._topics) & cluster.topics.keys()
                 for number in cluster.topics[topic].partitions
             ]
+            self._check_ids()
             self._ends = self._find_ends(cluster.topics)
             self._consumer.subscribe(self._topics, on_assign=self._assign)
         except KafkaException as error:
@@ -112,7 +130,9 @@ class KafkaFeed(Feed):
 
     def read(self, limit: int) -> Batch | None:
         self._tell_broker()
-        if not (first := self._consumer.poll(IDLE_S)):
+        if time.monotonic() > self._ids_due:
+            self._check_ids()
+        if (first := self._consumer.poll(IDLE_S)) is None:  # a tombstone is falsy
             return None if self.input.until_idle and self._is_at_end() else Batch([])
         messages, reached = [], {}
         for each in first, *self._consumer.consume(limit - 1, 0):
@@ -124,20 +144,87 @@ class KafkaFeed(Feed):
             if self.input.until_idle and offset >= (end := self._ends.get(partition, 0)):
                 self._consumer.pause([TopicPartition(*partition)])
                 if end:
+                    messages += self._tombstones.release(partition)
                     reached[partition] = end
             elif error:
+                messages += self._tombstones.release(partition)
                 reached[partition] = offset  # past any transaction markers
             else:
-                name, origin = "{}[{}]".format(*partition), partition[:1]
-                data, time = each.value() or b"null", max(0, each.timestamp()[1])
-                messages.append(Message(data, f"{name}@{offset}", offset, origin, time, name))
+                messages += self._tombstones.take(
+                    partition, self._message(each, partition), each.key()
+                )
                 reached[partition] = offset + 1
+        reached |= self._tombstones.held_at()
         self._read |= reached
         return self.batch(messages, partial(self._commit, reached))
 
     def close(self) -> None:
         self._tell_broker()
         self._consumer.close()
+
+    def _message(self, each: Any, partition: tuple[str, int]) -> Message:
+        name, offset = "{}[{}]".format(*partition), each.offset()
+        origin: tuple[str, ...] = partition[:1]
+        data, key = self._as_json(each.value() or b"null"), b""
+        if data == b"null" and self._tombstones.is_alone(partition, each.key()):
+            is_change = self.input.format == "debezium" and not self._decoder.event_sources(origin)
+            if is_change and (origin := self._deleted_from(partition[0])):
+                key = self._as_json(each.key())
+        elif self._decoder.foreign_keys and (new := dict(each.headers() or ()).get(NEW_KEY)):
+            data = debezium.with_new_key(data, self._as_json(new))
+        time_ms = max(0, each.timestamp()[1])
+        return Message(
+            data, f"{name}@{offset}", offset, origin or partition[:1], time_ms, name, key
+        )
+
+    def _as_json(self, data: bytes) -> bytes:
+        if data[0] or len(data) < 5:  # Avro begins with a zero, and the id of its schema
+            return data
+        if not self._registry:
+            from tidemill.formats.avro import Registry
+
+            if not self._registry_settings[0]:
+                raise InputError(f"this may be Avro: set `{REGISTRY[0]}` in the profile's `kafka`")
+            self._registry = Registry(*self._registry_settings)
+        return bytes(self._registry.as_json(data))
+
+    def _deleted_from(self, topic: str) -> tuple[str, ...]:
+        """Name the table that a tombstone in a topic deletes from, if it is one of the job's."""
+        sources = self._state.job.captured_by(self.input.upstream)
+        *databases, table = topic.split(".")
+        if any(source.name_for(table, databases[-1:]) for source in sources):
+            return (topic,)
+        # Debezium's own names for topics have three parts, and so this is another table's.
+        if len(databases) > 1 or not self._is_compacted(topic):
+            return ()
+        if len(sources) != 1:
+            raise InputError(
+                f"{topic} is compacted, and one of its tombstones may delete from any source: give "
+                "each table a topic that is named after it"
+            )
+        return (sources[0].upstream.replace("*", ""),)
+
+    def _is_compacted(self, topic: str) -> bool:
+        if topic not in self._compacted:
+            [asked] = self._admin.describe_configs([ConfigResource("topic", topic)]).values()
+            try:
+                self._compacted[topic] = "compact" in asked.result(WAIT_S)["cleanup.policy"].value
+            except (KafkaException, TimeoutError) as error:
+                raise InputError(
+                    f"Kafka at {self._brokers}: is {topic} compacted? {error}"
+                ) from None
+        return self._compacted[topic]
+
+    def _check_ids(self) -> None:
+        """A topic that was made again may well have grown past our offsets. But it has a new id."""
+        self._ids_due = time.monotonic() + IDS_S
+        asked = self._admin.describe_topics(TopicCollection(self._topics), request_timeout=2)
+        stored = self._state.get(rows := [self._row(topic) for topic in self._topics])
+        for topic, row in zip(self._topics, rows, strict=True):
+            with suppress(KafkaException):  # the consumer reports what lasts
+                id = self._ids[topic] = str(asked[topic].result().topic_id).encode()
+                if stored.get(row, {}).get(TOPIC_ID, id) != id:
+                    raise InputError(f"the topic {topic} was deleted and made again. {RELOAD}")
 
     def _find_ends(self, known: dict[str, Any]) -> Offsets:
         """Return the end of each partition that has messages to read."""
@@ -168,6 +255,7 @@ class KafkaFeed(Feed):
     def _assign(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
         stored = self._stored()
         self._times.clear()
+        self._tombstones = Tombstones()
         for each in partitions:
             each.offset = stored.get((each.topic, each.partition), OFFSET_BEGINNING)
         consumer.assign(partitions)
@@ -176,7 +264,10 @@ class KafkaFeed(Feed):
         topics = {self._row(topic): topic for topic in self._topics}
         rows = self._state.get(topics)
         return {
-            (topics[row], int(n)): int(offset) for row in rows for n, offset in rows[row].items()
+            (topics[row], int(n)): int(offset)
+            for row in rows
+            for n, offset in rows[row].items()
+            if n != TOPIC_ID
         }
 
     def _commit(self, offsets: Offsets) -> None:
@@ -184,6 +275,8 @@ class KafkaFeed(Feed):
         rows: dict[bytes, dict[bytes, bytes]] = {}
         for (topic, number), offset in offsets.items():
             rows.setdefault(self._row(topic), {})[b"%d" % number] = b"%d" % offset
+            if id := self._ids.get(topic):
+                rows[self._row(topic)][TOPIC_ID] = id
         if rows:
             self._state.put(rows)
             self._written.append(offsets)
@@ -211,15 +304,15 @@ class KafkaFeed(Feed):
 
 class Kafka(Source):
     class Params(BaseModel, extra="allow"):
-        """Any settings of librdkafka's consumer."""
+        """Any settings of librdkafka's consumer. For Avro, also `schema.registry.url` and
+        `schema.registry.basic.auth.user.info`.
+        """
 
     feed, can_poll = KafkaFeed, False
 
 
 def _lost(partition: tuple[str, int]) -> InputError:
     return InputError(
-        "{}[{}] no longer holds the next unread message: retention took it, or the topic is new. "
-        "Run `tidemill full` on a new snapshot, then `tidemill stream --from-start`".format(
-            *partition
-        )
+        f"{partition[0]}[{partition[1]}] no longer holds the next unread message: retention took "
+        f"it, or the topic is new. {RELOAD}"
     )

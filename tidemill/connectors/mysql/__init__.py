@@ -1,1 +1,1 @@
-"""MySQL and MariaDB with no middleware: a consistent snapshot, and the binlog after it."""
+"""MySQL and MariaDB with no middleware: a snapshot by ranges of keys, and the binlog after it."""

@@ -22,8 +22,8 @@ from tidemill.jobfile.variables import ALERT_ID, END
 from tidemill.model.job import Absence, Formula, Rule
 from tidemill.model.records import Record, pack
 from tidemill.state import outbox, recent, thresholds
+from tidemill.state.cells import newest
 from tidemill.state.layout import MIRROR
-from tidemill.state.mirror import newest
 from tidemill.state.rows import RowCodec
 from tidemill.state.values import Alert
 from tidemill.stores import Cells

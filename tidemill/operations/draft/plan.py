@@ -1,4 +1,4 @@
-"""Guess how the tables join, from columns that are named after other tables."""
+"""Guess how the tables join, from foreign keys, or from columns named after other tables."""
 
 import keyword
 import re
@@ -26,8 +26,9 @@ class Join:
 
 
 class Plan:
-    def __init__(self, tables: Sequence[Surveyed], root: str | None) -> None:
-        self._tables = tables
+    def __init__(self, tables: Sequence[Surveyed], root: str | None, versions: str = "") -> None:
+        """`versions` is given if the tables are a database's."""
+        self._tables, self.versions = tables, versions
         if root is None:
             simple = [table for table in tables if len(table.key) == 1] or tables
             self.root = max(simple, key=lambda table: (self._reach(table), len(table.rows)))
@@ -100,7 +101,10 @@ class Plan:
             for target in self._tables:
                 names = f"{bare(target.name)}id", f"{bare(target.name).removesuffix('s')}id"
                 fits = [target.fields[part] for part in target.key] == [kind]
-                if target is not table and bare(field) in names and fits:
+                is_named = bare(field) in names and fits
+                if table.references:
+                    is_named = table.references.get(field) == target.name
+                if target is not table and is_named:
                     yield field, target
 
     def _reach(self, table: Surveyed) -> int:

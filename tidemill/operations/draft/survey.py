@@ -41,6 +41,8 @@ class Surveyed:
     fields: dict[str, str]
     key: list[str]
     rows: list[Record]
+    references: dict[str, str] | None = None
+    """If a database has told them: the table that each foreign key leads to, by its field."""
 
 
 def survey(location: str) -> list[Surveyed]:
@@ -48,7 +50,7 @@ def survey(location: str) -> list[Surveyed]:
     for file, entry in Folder(location).tables():
         if not entry.is_folder and not _is_data(entry):
             continue
-        name = re.sub(r"^(?=\d)|[^A-Za-z0-9_]", "_", file.rpartition(".")[2])
+        name = source_name(file.rpartition(".")[2])
         if rows := list(islice(_rows(name, entry), ROWS)):
             fields = {field: _type([row[field] for row in rows]) for field in rows[0]}
             source = SourceSchema(name, SourceSpec(key=list(fields)[:1], fields=fields))
@@ -134,6 +136,10 @@ def _key(name: str, fields: dict[str, str], rows: Sequence[Record]) -> list[str]
     raise InputError(
         f"{name} seems to have no key: add an id column, or put the key's columns first"
     )
+
+
+def source_name(table: str) -> str:
+    return re.sub(r"^(?=\d)|[^A-Za-z0-9_]", "_", table)
 
 
 def bare(name: str) -> str:

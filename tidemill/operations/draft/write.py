@@ -11,17 +11,21 @@ import msgspec
 from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
 
+from tidemill.core.database import Database
+from tidemill.core.source import source_class
 from tidemill.model.errors import InputError
 from tidemill.model.records import Record
 from tidemill.operations.draft.plan import Plan
+from tidemill.operations.draft.schema import survey_database
 from tidemill.operations.draft.survey import Surveyed, survey
 
 EXAMPLE = {
     "customer.csv": "id,name,country\n1,North Traders,NO\n2,South Supplies,\n",
     "purchase.csv": "id,customer_id,total\n1,1,19.90\n2,1,5.00\n3,2,0.99\n",
 }
+ANY_KEY = {"str": "1", "bytes": b"1", "date": "2020-01-01", "timestamp": "2020-01-01"}
 HEADING = """\
-# Drafted from up to 100,000 rows of each file. Check the keys and the types, and take out the
+# Drafted from {}. Check the keys and the types, and take out the
 # fields that you do not need: each one is mirrored.
 """
 STEPS = """\
@@ -60,12 +64,24 @@ def new_job(folder: Path, input: str | None, root: str | None) -> Plan:
     with tempfile.TemporaryDirectory(prefix="tidemill-") as example:
         for file, text in EXAMPLE.items():
             Path(example, file).write_text(text, encoding="utf-8")
-        plan = Plan(survey(input or example), root)
+        is_database = input and issubclass(source_class(input)[1], Database)
+        tables, versions = (
+            survey_database(input) if input and is_database else (survey(input or example), "")
+        )
+        plan = Plan(tables, root, versions)
 
+    if not plan.root.rows:  # as in a new database
+        plan.root.rows.append(
+            dict.fromkeys(plan.root.fields)
+            | {f: ANY_KEY.get(plan.root.fields[f], 1) for f in plan.root.key}
+        )
     sample, columns = plan.sample(), list(plan.columns())
     key = msgspec.to_builtins({field: plan.root.rows[0][field] for field in plan.root.key})
     files = {
-        "job.yaml": HEADING + _yaml(_job(name, plan)),
+        "job.yaml": HEADING.format(
+            "the database's schema" if versions else "up to 100,000 rows of each file"
+        )
+        + _yaml(_job(name, plan)),
         "steps.py": STEPS.format(
             parameters="".join(
                 f"    {n},\n" for n in (plan.parameter, *(j.name for j in plan.joins))
@@ -99,6 +115,7 @@ def _job(name: str, plan: Plan) -> dict[str, Any]:
     tables = plan.root, *(join.table for join in plan.joins)
     return {
         "name": name,
+        **({"versions": plan.versions} if plan.versions else {}),
         "expressions": "sql",
         "sources": {table.name: _source(table) for table in tables},
         "tables": {name: {"row_per": root, "fields": {n: kind for n, kind, _ in plan.columns()}}},

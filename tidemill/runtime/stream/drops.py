@@ -4,10 +4,10 @@ from collections import Counter
 
 from tidemill.core.meter import labelled
 from tidemill.core.restarts import log_mark
-from tidemill.model.change import describe_position
 from tidemill.model.times import AHEAD_MS, UNITS, now_ms
+from tidemill.model.upstreams import Upstream
 from tidemill.state.state import State
-from tidemill.state.values import LogMark
+from tidemill.state.values import SnapshotMark
 
 REMEMBERED_MS = 600_000
 """On a quiet input nothing may come to clear an alarm."""
@@ -22,10 +22,11 @@ class Drops:
     A stream that is catching up rightly drops much, so only what it reads while current counts.
     """
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: State, upstream: Upstream) -> None:
+        self._upstream = upstream
         self._state, self._counts, self._is_current = state, Counter[str](), False
-        self._snapshot = state.release().snapshot
-        self._passed: LogMark | None = None
+        self._snapshot = state.release().snapshot(self._upstream.name)
+        self._passed: SnapshotMark | None = None
         """The last snapshot that a change is known to lie beyond."""
         self.latest_ms = 0
         """When upstream made the last change that was read. The reader sets it."""
@@ -38,9 +39,9 @@ class Drops:
         if sum(new[f"from:{name}"] for name in self._state.job.captured) > new["stale"]:
             self._passed = self._snapshot  # as it was read before these changes were
             self._alarms.pop("stale", None)
-        self._snapshot = self._state.release().snapshot
+        self._snapshot = self._state.release().snapshot(self._upstream.name)
         if self._is_current and new["stale"] and self._is_suspect():
-            at = describe_position(self._snapshot.position, self._state.job.position_kind)
+            at = self._upstream.describe(self._snapshot.position)
             remedy = "If that position is wrong, run `tidemill full --rewind` with the right one"
             self._alarms["stale"] = (
                 f"its changes are older than the snapshot ({at}). {remedy}",
@@ -67,6 +68,6 @@ class Drops:
             return why if self._lost >= LEAST_LOST else ""
         others = sorted(labelled(self._counts, "other"))
         if new["skipped"] and others and not self._counts["changes"]:
-            is_known = any(log_mark(self._state).position)  # the job's own tables may just be quiet
+            is_known = any(log_mark(self._state, self._upstream).position)  # ours may just be quiet
             return "" if is_known else f"it has only tables that the job lacks, such as {others[0]}"
         return ""

@@ -13,6 +13,7 @@ from functools import partial
 import msgspec
 
 from tidemill.core.feed import Feed, Input
+from tidemill.core.meter import labelled
 from tidemill.core.source import feed_class
 from tidemill.model.errors import NeedsDump, TakenOver, TidemillError
 from tidemill.model.settings import Tuning
@@ -30,6 +31,8 @@ MARK_MS = 500
 CHECK_S = 50
 
 log = logging.getLogger("tidemill")
+_loading = threading.Lock()
+"""Loading a job replaces its modules for the whole process."""
 
 
 class Reader:
@@ -66,7 +69,8 @@ class Reader:
         is_waiting = False
         while self._revision:
             if self._has_new_revision():
-                self._state, self._revision = revisions.running(self._state, self._revision)
+                with _loading:
+                    self._state, self._revision = revisions.running(self._state, self._revision)
                 log.warning("now running version %s of the job", self._revision)
             if not (
                 (stored := self._state.stored()) and releases.lacking(stored, self._state.ours)
@@ -92,7 +96,9 @@ class Reader:
         """Read and apply until the input ends (True) or another revision is published (False)."""
         state, is_at_end = self._state, False
         self._era = state.release().era  # before the feed reads its position
-        heartbeat = Heartbeat(input=self._input.name, version=self._revision)
+        heartbeat = Heartbeat(
+            input=self._input.name, upstream=self._input.upstream, version=self._revision
+        )
         input = msgspec.structs.replace(self._input, worker=heartbeat.id)
         with closing(feed_class(input)(input, state)) as feed:
             # A partition lags from the start, even if no batch of it is ever written.
@@ -103,6 +109,8 @@ class Reader:
             worker.input_counts.append(feed.counts)
             worker.inputs.append(feed)
             try:
+                if input.audit:
+                    worker.start_audit(input)
                 is_at_end = yield from self._pump(feed, worker)
             except Exception as error:
                 heartbeat.ended = ending(error)
@@ -143,7 +151,18 @@ class Reader:
             yield size
         mark()
         worker.end(input, started)
+        self._warn_of_patterns(feed)
         return self._state.release().era == self._era
+
+    def _warn_of_patterns(self, feed: Feed) -> None:
+        """Its tables may only have been quiet, so this is no error."""
+        for source in self._state.job.captured_by(self._input.upstream):
+            is_unseen = source.gathers_tables and source.name not in feed.carried
+            if is_unseen and (others := sorted(labelled(feed.counts, "other"))):
+                tables = ", ".join(source.tables)
+                log.warning(
+                    "no table that changed matches %s, but one is named %s", tables, others[0]
+                )
 
     def _answer_proposal(self, heartbeat: Heartbeat) -> None:
         """Tell `publish` if its revision loads on this machine. A subprocess tries to load it."""

@@ -1,7 +1,7 @@
 """Threads that apply changes from a bounded buffer."""
 
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
@@ -9,15 +9,18 @@ from typing import Any, Self
 from pydantic import ValidationError
 
 from tidemill.core.context import Context
-from tidemill.core.feed import Feed
+from tidemill.core.feed import Feed, Input
 from tidemill.core.writer import Writer
 from tidemill.model import change
-from tidemill.model.change import Change
+from tidemill.model.change import Change, Position
 from tidemill.model.errors import WrongArgument, unknown
 from tidemill.model.job import Job
+from tidemill.model.schemas import SourceSchema
 from tidemill.model.settings import Tuning
 from tidemill.model.times import now_ms
+from tidemill.model.upstreams import Upstream
 from tidemill.runtime.pool import ProcessPool
+from tidemill.runtime.stream.audit import Audit
 from tidemill.runtime.stream.background import BackgroundJob
 from tidemill.runtime.stream.buffer import Buffer
 from tidemill.runtime.stream.dispatch import HOT, Dispatcher
@@ -27,6 +30,7 @@ from tidemill.runtime.stream.sender import Sender
 from tidemill.runtime.stream.timekeeper import Timekeeper
 from tidemill.runtime.threads import start_thread
 from tidemill.runtime.watchdog import Watchdog
+from tidemill.state import clashes
 from tidemill.state.cache import Cache
 from tidemill.state.heartbeat import OWN_INPUT, Reporter, ending, share
 from tidemill.state.state import State
@@ -37,6 +41,7 @@ from tidemill.stores import Store
 HOT_PAUSE_S = 0.1
 """Between a hot key's batches, so that its repeats gather and collapse."""
 FANOUT_REST_S = 1
+AUDITED_OF_LATEST = 20
 
 
 class Worker:
@@ -57,9 +62,9 @@ class Worker:
         self.all_counts: list[Counter[str]] = []
         self.input_counts: list[Counter[str]] = []
         """Those of the feed, and of the threads that apply its changes."""
-        self.inputs: list[Feed | Poller] = []
+        self.inputs: list[Feed | Poller | Audit] = []
         """Its heartbeat tells of their `trouble`."""
-        self.drops = Drops(self._state)
+        self.drops = Drops(self._state, job.upstreams[self.heartbeat.upstream])
         self._watchdog = Watchdog(self._state, self._tuning.stall_s)
         self._buffer, self._watermarks = Buffer(self._tuning), Watermarks(self._state)
         self._pool, self._cache = (
@@ -67,6 +72,8 @@ class Worker:
             Cache(self._tuning.cache_mb),
         )
         self._shards: Collection[int] = ()
+        self._latest: deque[Change] = deque(maxlen=0)
+        """A sample of the newest changes, if there is an audit."""
         writer = self._writer()
         self._fanouts = BackgroundJob(
             partial(self._advance, writer), writer.close, self._buffer.fail
@@ -88,17 +95,43 @@ class Worker:
         """Say that every event that arrived before this time has been emitted, so windows close."""
         self.submit([], partial(self._watermarks.save, OWN_INPUT, {"": time_ms}, self._job.events))
 
-    def upsert(self, source: str, record: Mapping[str, Any], position: str | int) -> None:
-        """Insert or update a row. Of two changes to one row, the higher position wins."""
-        self.submit([change.upsert(self._job.source(source), record, self._version(position))])
+    def upsert(
+        self, source: str, record: Mapping[str, Any], position: str | int, upstream: str = ""
+    ) -> None:
+        """Insert or update a row. Of two changes to one row, the higher position wins.
 
-    def delete(self, source: str, record: Mapping[str, Any], position: str | int) -> None:
+        A source with several upstreams needs the name of the one that the position is of.
+        """
+        schema, log, at = self._placed(source, position, upstream)
+        self.submit([change.upsert(schema, record, log.version(schema, at))])
+
+    def delete(
+        self, source: str, record: Mapping[str, Any], position: str | int, upstream: str = ""
+    ) -> None:
         """Delete the row with this record's key."""
-        self.submit([change.delete(self._job.source(source), record, self._version(position))])
+        schema, log, at = self._placed(source, position, upstream)
+        self.submit(self._job.deletion(schema, record, log, at))
 
     def submit(self, changes: Sequence[Change], then: Callable[[], object] | None = None) -> None:
         """Buffer changes, waiting for room. `then` runs once they and all earlier are stored."""
+        self._latest += changes[-1:]
+        if any([each.value for each in changes if not each.key]):  # noqa: C419
+            # A cascade must find the children as they were, so nothing may overtake it.
+            size = min(
+                self._tuning.page_rows, self._tuning.batch_records, self._tuning.buffer_records
+            )
+            for at in range(0, len(changes), size):
+                self._buffer.flush()
+                self._buffer.put({0: changes[at : at + size]}, None)
+            self._buffer.flush()
+            changes = ()
         self._buffer.put(self._dispatcher.deal(changes), then)
+
+    def start_audit(self, input: Input) -> None:
+        """For the reader: compare an input's mirrors with `input.audit`, in the background."""
+        self._latest = deque(maxlen=AUDITED_OF_LATEST)
+        self.inputs.append(audit := Audit(self._writer(), input, self._latest))
+        self._background.append(BackgroundJob(audit.run, audit.close, self._buffer.fail))
 
     def flush(self) -> None:
         """Return once every change so far, and every window that has closed, is in the tables."""
@@ -162,10 +195,14 @@ class Worker:
         self.heartbeat.troubles = [each.trouble for each in self.inputs if each.trouble]
         return self.counts
 
-    def _version(self, position: str | int) -> bytes:
-        return change.version(
-            self._job.epoch, change.parse_position(position, self._job.position_kind)
-        )
+    def _placed(
+        self, name: str, position: str | int, upstream: str
+    ) -> tuple[SourceSchema, Upstream, Position]:
+        source = self._job.source(name)
+        if upstream not in source.upstreams and (upstream or len(source.upstreams) > 1):
+            raise WrongArgument(unknown(f"upstream of {name}", upstream, source.upstreams))
+        found = self._job.upstreams[upstream or source.upstreams[0]]
+        return source, found, change.parse_position(position, found.kind)
 
     def _writer(self) -> Writer:
         job, store, id = self._job, self._state.store, self.heartbeat.id
@@ -188,11 +225,17 @@ class Worker:
             sender = Sender(context := Context(job, self._state.store, self._tuning), name)
             self.all_counts.append(context.counts)
             jobs.append((sender.run, sender.close))
+        if any(source.is_sharded for source in job.captured.values()):
+            yield BackgroundJob(self._forget_clashes, lambda: None, self._buffer.fail)
         if jobs:
             self._divide(None)
             yield BackgroundJob(self._divide, lambda: None, self._buffer.fail)
         for run, close in jobs:
             yield BackgroundJob(partial(self._on_shards, run), close, self._buffer.fail)
+
+    def _forget_clashes(self, end: int | None) -> Iterator[float]:
+        clashes.forget_ended(self._state)
+        yield 5
 
     def _divide(self, end: int | None) -> Iterable[None]:
         self._shards = share(self._state, self.heartbeat.id, self._job.shards)

@@ -13,6 +13,7 @@ from tidemill.model.errors import StepError
 from tidemill.model.job import Chain
 from tidemill.model.schemas import Table
 from tidemill.model.settings import Tuning
+from tidemill.state.cells import floor_for
 from tidemill.state.layout import CHILD, PREFIX
 from tidemill.state.mirror import Mirror
 from tidemill.state.rows import JSON_CELL, RowCodec
@@ -28,7 +29,8 @@ class Check(msgspec.Struct, frozen=True):
     run: int
     snapshot: str = ""
     """The store that the snapshot was loaded into, if there is one."""
-    stamp: bytes = b""
+    stamps: dict[str, bytes] = {}
+    """The floors that it would set. Each lies above any dump at its position."""
 
 
 class Comparer:
@@ -38,7 +40,9 @@ class Comparer:
         self._live, self._check, self._stack = live, check, ExitStack()
         view = ReadOnly(live.store)
         if check.snapshot:
-            view = Overlay(self._stack.enter_context(open_store(check.snapshot)), live, check.stamp)
+            view = Overlay(
+                self._stack.enter_context(open_store(check.snapshot)), live, check.stamps
+            )
         self.context = Context(live.job, view, Tuning())
         self._builder = self._stack.enter_context(closing(Builder(self.context)))
 
@@ -81,7 +85,8 @@ class Comparer:
     def _expected(
         self, chain: Chain, rows: Mapping[bytes, Cells]
     ) -> tuple[dict[str, dict[bytes, Cells]], list[StepError]]:
-        floors = {name: max(at, self._check.stamp) for name, at in self._live.view().floors.items()}
+        self._live.view()  # which raises if another version of the job has taken over
+        floors = self._live.floors(self._check.stamps)
         tables, failures = self._live.job.tables.values(), list[StepError]()
         expected: dict[str, dict[bytes, Cells]] = {
             t.name: {} for t in tables if t.root is chain.root
@@ -122,11 +127,11 @@ def _fields(cells: Cells) -> Cells:
 class Overlay(ReadOnly):
     """A snapshot's mirrors, with the live store's later changes on top: what a dump would leave."""
 
-    def __init__(self, snapshot: Store, live: State, stamp: bytes) -> None:
+    def __init__(self, snapshot: Store, live: State, stamps: Mapping[str, bytes]) -> None:
         super().__init__(snapshot)
         self._live = live.store
-        self._stamp = stamp
-        mirror = Mirror(live)
+        mirror, floors = Mirror(live), live.floors(stamps)
+        self._floors = {mirror.prefixes[name]: floor for name, floor in floors.items()}
         self._mirror_of = {
             index.prefix: mirror.prefixes[source]
             for source, indexes in mirror.indexes.items()
@@ -153,6 +158,8 @@ class Overlay(ReadOnly):
 
     def _merge(self, rows: dict[bytes, Cells], live: dict[bytes, Cells]) -> dict[bytes, Cells]:
         for key, cells in live.items():
-            later = {name: cells[name] for name in cells if name[CHILD.stamp] > self._stamp}
+            floor = self._floors.get(self._mirror_of.get(key[PREFIX], key[PREFIX]), b"")
+            stamps = {name: name[CHILD.stamp] for name in cells}
+            later = {n: cells[n] for n, stamp in stamps.items() if stamp >= floor_for(stamp, floor)}
             rows[key] = rows.get(key, {}) | later
         return rows

@@ -1,19 +1,21 @@
-"""The tasks that read a snapshot's files."""
+"""The tasks that read a snapshot."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
-from tidemill.connectors.files.parts import Part, place, read_part
+from tidemill.connectors.files.parts import Part
 from tidemill.connectors.files.reader import FileReader, Unreadable
 from tidemill.core.writer import Writer
 from tidemill.formats.json import encode_json
-from tidemill.model.change import Change, keyed, upsert
+from tidemill.model.change import SHARD, Change, from_shard, keyed, upsert
 from tidemill.model.errors import InputError
 from tidemill.model.limits import MAX_BATCH_BYTES, MAX_IGNORED
 from tidemill.model.records import Record
-from tidemill.runtime.tasks.task import Task
+from tidemill.model.schemas import SourceSchema
+from tidemill.runtime.tasks.reading import DatabasePart, place, read_part
+from tidemill.runtime.tasks.task import Task, note_twice
+from tidemill.state.cells import fields_of, newest, tag_of
 from tidemill.state.layout import STAMP
-from tidemill.state.mirror import newest
 from tidemill.state.values import RecordLetter
 
 MAX_PAGE_RECORDS = 25_000
@@ -22,12 +24,12 @@ MAX_PAGE_RECORDS = 25_000
 class Load(Task, frozen=True, tag="Load"):
     """Write a part of the snapshot to its mirror and child indexes, with no fan-out."""
 
-    part: Part
+    part: Part | DatabasePart
     stamp: bytes
 
     def run(self, writer: Writer) -> Iterator[None]:
         source = writer.state.job.sources[self.part.source]
-        with read_part(source, self.part) as records:
+        with read_part(writer.state, self.part) as records:
             yield from writer.mirror.load(source.name, self._pages(writer, records), self.stamp)
             count_ignored(writer, source.name, records)
 
@@ -35,6 +37,9 @@ class Load(Task, frozen=True, tag="Load"):
         """Yield packed records by key. This is a dump's hottest loop, so it makes no `Change`."""
         source, constants = writer.state.job.sources[self.part.source], self.part.constants
         limit, left = min(writer.context.tuning.batch_records, MAX_PAGE_RECORDS), iter(records)
+        shard = _shard(source, self.part)
+        if isinstance(self.part, DatabasePart) and self.part.rows_s:  # so that it can be stopped
+            limit = min(limit, int(self.part.rows_s) + 1)
         while True:
             page, read, size = dict[bytes, bytes](), 0, 0
             for raw in left:
@@ -42,6 +47,7 @@ class Load(Task, frozen=True, tag="Load"):
                     if isinstance(raw, Unreadable):
                         raise raw.error
                     key, value = keyed(source, raw := raw | constants if constants else raw)
+                    value = from_shard(value, shard) if shard else value
                 except InputError as error:
                     if not (kept := self._reject(writer, records, raw, error)):
                         continue
@@ -51,7 +57,7 @@ class Load(Task, frozen=True, tag="Load"):
                     break
             if not read:
                 return
-            writer.counts.update({"read": read, f"read:{source.name}": read})
+            writer.counts.update({"read": read, f"read:{self._label(writer)}": read})
             yield page
 
     def _reject(
@@ -59,6 +65,7 @@ class Load(Task, frozen=True, tag="Load"):
     ) -> tuple[bytes, bytes] | None:
         """Return the row that the mirror has for a bad record, or the sweep would take it."""
         state, name, version = writer.state, self.part.source, self.stamp[STAMP.version]
+        label = self._label(writer)
         if not writer.context.letters.budget:
             raise error
         data, fields = (raw.data, {}) if isinstance(raw, Unreadable) else (encode_json(raw), raw)
@@ -67,7 +74,7 @@ class Load(Task, frozen=True, tag="Load"):
         try:
             key = state.job.sources[name].key.of(fields)
         except InputError:
-            writer.counts.update([f"unread:{name}", f"keyless:{name}"])
+            writer.counts.update([f"unread:{label}", f"keyless:{label}"])
             return None
         row = writer.mirror.prefixes[name] + key
         cells = state.row(row)
@@ -76,22 +83,27 @@ class Load(Task, frozen=True, tag="Load"):
             stamp: cells[stamp]
             for stamp in cells
             if self.stamp[STAMP.generation] <= stamp < self.stamp
+            and tag_of(stamp) == tag_of(self.stamp)
         }
         if value := cells.get(self.stamp) or newest(earlier, floor):
             return key, value
-        writer.counts[f"unread:{name}"] += 1
+        writer.counts[f"unread:{label}"] += 1
         return None
+
+    def _label(self, writer: Writer) -> str:
+        job = writer.state.job
+        return job.upstreams[self.part.upstream].floor_name(job.sources[self.part.source])
 
 
 class Compare(Task, frozen=True, tag="Compare"):
     """Find a record that lost to another with its key. Which one wins would be chance."""
 
-    part: Part
+    part: Part | DatabasePart
     stamp: bytes
 
     def run(self, writer: Writer) -> Iterator[None]:
         state, source = writer.state, writer.state.job.sources[self.part.source]
-        start, lost = writer.mirror.prefixes[source.name], []
+        start, shard = writer.mirror.prefixes[source.name], _shard(source, self.part)
 
         def changes(records: FileReader) -> Iterator[Change]:
             for raw in records:
@@ -99,20 +111,30 @@ class Compare(Task, frozen=True, tag="Compare"):
                     if isinstance(raw, dict):
                         yield upsert(source, raw | self.part.constants, b"")
 
-        with read_part(source, self.part) as records:
+        def has_lost(change: Change, stored: bytes | None) -> bool:
+            if stored and isinstance(self.part, DatabasePart):  # whose row may have changed since
+                if fields_of(stored).get(SHARD, shard) != shard:
+                    note_twice(writer.counts, source.name, change.key)
+                return False
+            return stored not in (None, change.value)
+
+        lost = []
+        with read_part(state, self.part) as records:
             for page in pages(changes(records), writer.context.tuning.batch_records):
                 rows = state.get({start + change.key for change in page})
-                lost = [
-                    c
-                    for c in page
-                    if rows.get(start + c.key, {}).get(self.stamp, c.value) != c.value
-                ]
-                if lost:
+                if lost := [
+                    c for c in page if has_lost(c, rows.get(start + c.key, {}).get(self.stamp))
+                ]:
                     break
                 yield
         if lost:
             problem = f"two different rows have {source.key.describe(lost[0].key)}"
             raise InputError(f"{self.part.path}: {problem}; is the key of {source.name} right?")
+
+
+def _shard(source: SourceSchema, part: Part | DatabasePart) -> str:
+    """A file's name need not be that of its table, so its rows name none."""
+    return part.path if source.gathers_tables and isinstance(part, DatabasePart) else ""
 
 
 def pages(changes: Iterable[Change], limit: int) -> Iterator[list[Change]]:

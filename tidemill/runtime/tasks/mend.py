@@ -74,7 +74,7 @@ class FillIndex(Range, frozen=True, tag="FillIndex"):
 
 
 class SweepIndex(Range, frozen=True, tag="SweepIndex"):
-    """In a range of an index, put what the mirror has in the place of each copy that it lacks."""
+    """In a range of an index, put what the mirror has in the place of each other copy."""
 
     def run(self, writer: Writer) -> Iterator[None]:
         state, start = writer.state, writer.mirror.prefixes[self.source]
@@ -87,6 +87,8 @@ class SweepIndex(Range, frozen=True, tag="SweepIndex"):
                 if name[CHILD.stamp] not in versions:
                     copies[row] |= {key + stamp: value for stamp, value in versions.items()}
                     strays[row].append(name)
+                elif page[row][name] != (value := versions[name[CHILD.stamp]]):
+                    copies[row][name] = value
             state.put({row: cells for row, cells in copies.items() if cells})
             state.delete(strays)
             yield

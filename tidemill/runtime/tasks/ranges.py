@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
+from tidemill.core.cascades import stored_cascades
 from tidemill.core.writer import Writer
 from tidemill.model.schemas import Table
-from tidemill.runtime.tasks.task import Task
-from tidemill.state.layout import CHILD, MIRROR, RUN_FIRST_BYTE, STAMP
-from tidemill.state.mirror import accepted, newest
+from tidemill.runtime.tasks.task import Task, note_twice
+from tidemill.state.cells import accepted, floor_for, holders, newest, tag_of
+from tidemill.state.layout import CASCADE, CHILD, MIRROR, RUN_FIRST_BYTE, STAMP
 from tidemill.state.rows import RowCodec
 from tidemill.stores.base import Cells
 
@@ -20,31 +21,39 @@ class Range(Task, frozen=True):
 class Count(Range, frozen=True, tag="Count"):
     """Count what the snapshot would sweep away."""
 
-    stamp: bytes
+    upstream: str
+    stamps: dict[str, bytes]
+    """The floors that the dump would set."""
     rewinds: bool = False
 
     def run(self, writer: Writer) -> Iterator[None]:
-        state, counts = writer.state, writer.counts
-        floors, version = state.floors(), self.stamp[STAMP.version]
-        floor = floors[self.source]
+        state, counts, source = writer.state, writer.counts, writer.state.job.sources[self.source]
+        name = state.job.upstreams[self.upstream].floor_name(source)
+        floors, stamp, raised = state.floors(), self.stamps[name], state.floors(self.stamps)
+        floor, version = floors[self.source], stamp[STAMP.version]
 
         def is_older(cells: Cells) -> bool:
             # In a new generation the stream will bring the later changes again.
             return self.rewinds or max(accepted(cells, floor), default=b"")[STAMP.version] < version
 
+        def ours(row: bytes, cells: Cells) -> Cells:
+            if stamp in cells and len(cells) > 1 and len(holders(cells, raised[self.source])) > 1:
+                note_twice(counts, self.source, row[MIRROR.key])
+            return {each: value for each, value in cells.items() if tag_of(each) == tag_of(stamp)}
+
         for page in state.pages(self.start, self.stop, writer.context.tuning.page_rows):
-            mixed = {row: c for row, c in page.items() if len(c) > 1 or self.stamp not in c}
-            absent = [cells for cells in mixed.values() if self.stamp not in cells]
+            if len(source.upstreams) > 1:
+                page = {row: found for row, cells in page.items() if (found := ours(row, cells))}
+            mixed = {row: c for row, c in page.items() if len(c) > 1 or stamp not in c}
+            absent = [cells for cells in mixed.values() if stamp not in cells]
             older = list(filter(is_older, absent))
-            counts[f"keys:{self.source}"] += len(page) - len(absent)
+            counts[f"keys:{name}"] += len(page) - len(absent)
             counts["counted"] += len(page)
-            counts[f"kept:{self.source}"] += len(page) - len(older)
-            counts[f"swept:{self.source}"] += sum(bool(newest(cells, floor)) for cells in older)
-            counts[f"old:{self.source}"] += sum(
-                is_replaced(n, self.stamp) for c in mixed.values() for n in c
-            )
+            counts[f"kept:{name}"] += len(page) - len(older)
+            counts[f"swept:{name}"] += sum(bool(newest(cells, floor)) for cells in older)
+            counts[f"old:{name}"] += sum(is_replaced(n, stamp) for c in mixed.values() for n in c)
             # Loading is blind, so it may have put a child under a parent that it has since left.
-            newer = {row: cells for row, cells in mixed.items() if max(cells) > self.stamp}
+            newer = {row: cells for row, cells in mixed.items() if max(cells) > stamp}
             writer.mirror.index(((self.source, r[MIRROR.key], newer[r]) for r in newer), floors)
             yield
 
@@ -76,8 +85,26 @@ class Prune(Range, frozen=True, tag="Prune"):
             yield
 
 
+class Recascade(Task, frozen=True, tag="Recascade"):
+    """Apply a foreign key's stored cascades to the snapshot's rows, and forget the earlier ones."""
+
+    source: str
+    by: tuple[str, ...]
+
+    def run(self, writer: Writer) -> Iterator[None]:
+        state, view = writer.state, writer.state.view()
+        for page in state.pages(CASCADE.join((self.source, *self.by))):
+            writer.apply(stored_cascades(self.source, page.values(), view))
+            floor = view.floors[self.source]
+            old = {row: [s for s in page[row] if s < floor_for(s, floor)] for row in page}
+            state.delete({row: stamps for row, stamps in old.items() if stamps})
+            yield
+
+
 def is_replaced(stamp: bytes, floor: bytes) -> bool:
     """It is below a dump's floor, or of an earlier dump that now can never take effect."""
+    if tag_of(stamp) != tag_of(floor):  # another upstream's, which has a floor of its own
+        return stamp[STAMP.generation] < floor[STAMP.generation]
     return stamp < floor or stamp[RUN_FIRST_BYTE:] < floor[RUN_FIRST_BYTE:]
 
 

@@ -1,11 +1,21 @@
 """A piece of a pass, as text that any engine can carry."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Iterator
 
 import msgspec
 
 from tidemill.core.writer import Writer
+
+MOST_NOTED = 100
+
+
+def note_twice(counts: Counter[str], source: str, key: bytes) -> None:
+    """Tell the command of a key that was seen on two shards. It may only have been moving."""
+    counts["seen twice"] += 1
+    if counts["seen twice"] <= MOST_NOTED:
+        counts[f"twice:{source}:{key.hex()}"] = 1
 
 
 class Task(msgspec.Struct, frozen=True):
