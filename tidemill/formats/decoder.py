@@ -195,18 +195,24 @@ class Decoder:
     def _plain(
         self, source: SourceSchema, given: RowChange, row: Row, at: bytes, place: str
     ) -> Change | None:
-        """The short way, for a whole row that keeps its key and needs no converting."""
+        """The short way, for a whole row that keeps its key and has no value in an encoding."""
         if not (given.is_plain and row.keys() >= source.types.keys()) or source.options.encodings:
             return None
-        before, value = given.before or row, source.pack_plain(row)
-        if not value or len(value) > MAX_RECORD_BYTES or debezium.may_be_unavailable(value):
-            return None
+        before = given.before or row
         for field in source.key.fields:
             if before.get(field) != row[field]:
                 return None
+        if not given.spell:
+            key, value = change.keyed(source, row)
+        elif (packed := source.pack_plain(row)) and len(packed) <= MAX_RECORD_BYTES:
+            key, value = source.key.of(row), packed
+        else:
+            return None
+        if debezium.may_be_unavailable(value):
+            return None
         if len(row) > len(source.types):
             self._ignore(source, row)
-        return Change(source.name, source.key.of(row), at, value, place)
+        return Change(source.name, key, at, value, place)
 
     def _note(self, note: str) -> None:
         if len(self.notes) < 3 * MAX_IGNORED:
@@ -290,6 +296,6 @@ def _names(source: SourceSchema) -> set[str]:
 
 
 def _whole(value: Any) -> int:
-    if not isinstance(value, int | str):
+    if type(value) is not int and not isinstance(value, int | str):
         raise ValueError
     return int(value)

@@ -47,6 +47,8 @@ class Type:
 
 
 def _decimal(value: Any, scale: int | None = None) -> Decimal:
+    if type(value) in (str, Decimal) and _is_as_stored(scale)(text := str(value)):
+        return Decimal(text)
     if isinstance(value, bool) or not isinstance(value, str | int | float | Decimal):
         raise ValueError
     try:
@@ -60,6 +62,13 @@ def _decimal(value: Any, scale: int | None = None) -> Decimal:
         raise ValueError(f"it has more than {scale} decimal places") from None
     except InvalidOperation:
         raise ValueError(_comma_hint(value)) from None
+
+
+@cache
+def _is_as_stored(scale: int | None) -> Callable[[str], object]:
+    """Most decimals arrive with just their scale, and need none of the slow checks."""
+    places = r"(?:\.[0-9]{1,60})?" if scale is None else rf"\.[0-9]{{{scale}}}" * bool(scale)
+    return re.compile(rf"(?=.{{1,200}}$)(?:-?[1-9][0-9]*|0){places}").fullmatch
 
 
 def _comma_hint(value: object) -> str:
@@ -155,6 +164,8 @@ def _date(value: Any) -> date | None:
 
 
 def _timestamp(value: Any, unit: str | None = None) -> datetime | None:
+    if type(value) is datetime and value.tzinfo is UTC:
+        return value
     if type(value) is int or (isinstance(value, str) and value.lstrip("-").isdecimal()):
         _refuse_infinity(value)
         if not unit:

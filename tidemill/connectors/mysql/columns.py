@@ -2,9 +2,9 @@
 
 import struct
 from collections.abc import Callable
-from datetime import date, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from tidemill.formats.statements import chosen
@@ -27,7 +27,7 @@ FIXED_BYTES |= {OLD_TIME: 3, OLD_TIMESTAMP: 4, OLD_DATETIME: 8}
 WHOLE_SECOND_BYTES = {TIMESTAMP: 4, DATETIME: 5, TIME: 3}
 LARGE = {BLOB, COMPRESSED_BLOB, GEOMETRY, JSON, VECTOR}
 DIGIT_BYTES = 0, 1, 1, 2, 2, 3, 3, 4, 4, 4
-START = datetime(1970, 1, 1)
+START = datetime(1970, 1, 1, tzinfo=UTC)
 
 Decode = Callable[[bytes], Any]
 
@@ -72,17 +72,26 @@ class Column:
             return lambda data: data.ljust(self.capacity, b"\0")  # the binlog trims it
         if kind in (VARCHAR, VAR_STRING, STRING, BLOB, GEOMETRY, VECTOR):
             return as_text or bytes
-        return partial(decimal, *self.meta) if kind == DECIMAL else PLAIN[kind]
+        return decimal_decoder(*self.meta) if kind == DECIMAL else PLAIN[kind]
 
 
-def decimal(precision: int, scale: int, data: bytes) -> Decimal:
+@cache
+def decimal_decoder(precision: int, scale: int) -> Decode:
     """Groups of nine digits. The first bit is set if it is positive; if not, all are flipped."""
-    is_positive, at, digits = data[0] & 0x80, 0, ""
-    data = bytes([data[0] ^ 0x80]) + data[1:]
-    data = data if is_positive else bytes(byte ^ 0xFF for byte in data)
-    for count in _groups(precision, scale):
-        digits += f"{int.from_bytes(data[at : (at := at + DIGIT_BYTES[count])]):0{count}}"
-    return Decimal(f"{'+' if is_positive else '-'}{digits}E-{scale}")
+    sizes = [(8 * DIGIT_BYTES[digits], 10**digits) for digits in _groups(precision, scale)]
+    all_bits = sum(bits for bits, _ in sizes)
+    sign_bit, exponent = 1 << all_bits - 1, f"E-{scale}"
+
+    def decode(data: bytes) -> Decimal:
+        packed, number, left = int.from_bytes(data), 0, all_bits
+        sign = "+" if packed & sign_bit else "-"
+        packed = (packed if packed & sign_bit else ~packed) & sign_bit - 1
+        for bits, base in sizes:
+            left -= bits
+            number = number * base + (packed >> left & (1 << bits) - 1)
+        return Decimal(f"{sign}{number}{exponent}")
+
+    return decode
 
 
 def calendar(packed: int, micros: int) -> tuple[int, int, int, int, int, int, int]:

@@ -61,7 +61,7 @@ def _counted(data: bytes, at: int) -> bytes:
 def _opaque(column_type: int, data: bytes) -> Any:
     """A value of one of SQL's own types."""
     if column_type == columns.DECIMAL:
-        return columns.decimal(data[0], data[1], data[2:])
+        return columns.decimal_decoder(data[0], data[1])(data[2:])
     if column_type not in (
         columns.DATE,
         columns.OLD_TIME,

@@ -1,6 +1,6 @@
 """A table map, and the rows of the events after it. Undeclared columns are only stepped over."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from tidemill.connectors.mysql import columns as types
@@ -107,8 +107,14 @@ def checks_foreign_keys(event: Event) -> bool:
 class RowReader:
     """Reads some of one table's columns. `wanted` has a field and a decoder, by column number."""
 
-    def __init__(self, columns: list[Column], wanted: dict[int, tuple[str, Decode]]) -> None:
-        self._columns, self._wanted = columns, wanted
+    def __init__(
+        self,
+        columns: list[Column],
+        wanted: dict[int, tuple[str, Decode]],
+        key: Collection[str] = (),
+    ) -> None:
+        """With `key`, an update that gives a whole new row has only those fields of the old."""
+        self._columns, self._wanted, self._key = columns, wanted, key
         self._json = [n for n, column in enumerate(columns) if column.type == types.JSON]
         self._plans: dict[bytes, list[Step]] = {}
 
@@ -121,6 +127,8 @@ class RowReader:
         first = second = self._plan(data[at : (at := at + (count + 7) // 8)])
         if is_update:
             second = self._plan(data[at : (at := at + (count + 7) // 8)])
+            if self._key and len(second) == len(self._columns):
+                first = [s if s.field in self._key else s._replace(decode=None) for s in first]
         if event.kind in events.COMPRESSED_ROWS:
             data, at = events.inflated(data[at:]), 0
         while at < len(data):

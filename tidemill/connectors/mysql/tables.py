@@ -128,7 +128,8 @@ class Tables:
         for number, column in enumerate(found):
             if field := fields.get(column.name.lower()):
                 wanted[number] = field, self._decoder(source, field, shard, column)
-        return rows.RowReader(found, wanted)
+        is_whole = len(wanted) == len(fields)
+        return rows.RowReader(found, wanted, source.key.fields if is_whole else ())
 
     def _decoder(self, source: SourceSchema, field: str, shard: str, column: Column) -> Decode:
         if column.type == columns.JSON:

@@ -77,5 +77,7 @@ def _moment(is_utc: bool, kind: Type, value: Any) -> Any:
     if isinstance(value, str):  # it has a zero for its month or its day
         return None
     if kind.python is datetime and isinstance(value, datetime):
-        return value.replace(tzinfo=UTC) if is_utc else value
-    return value if kind.python is type(value) is date else _as_in_json(value)
+        return value.replace(tzinfo=UTC) if is_utc and not value.tzinfo else value
+    if isinstance(value, datetime):
+        return _as_in_json(value.replace(tzinfo=None))
+    return value if kind.python is date else _as_in_json(value)

@@ -58,6 +58,8 @@ def reader(column_type: str, kind: Type, has_slot: bool) -> Read:
         return _microseconds if kind.python is int else str
     if column_type == "numeric":  # which has no scale, so Debezium drops its last zeros
         return lambda text: text.rstrip("0").rstrip(".") if "." in text else text
+    if base == "timestamptz" and kind.python is datetime:
+        return _moment
     if base in INTEGERS:
         return int
     if base in ("float4", "float8") and kind.python is float:
@@ -67,6 +69,13 @@ def reader(column_type: str, kind: Type, has_slot: bool) -> Read:
     if base == "bool" and kind.python is not str:
         return lambda text: text == "t"
     return {"money": _money, "hstore": _pairs, "timetz": _in_utc}.get(base, str)
+
+
+def _moment(text: str) -> datetime | str:
+    try:
+        return datetime.fromisoformat(text)
+    except ValueError:  # it is infinite, or before our era: the field's type knows what to do
+        return text
 
 
 def _unquoted(text: str) -> str:
