@@ -2,14 +2,18 @@ import os
 import re
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from scripts import reference
 from tests.support.helpers import ROOT, run, write
+from tests.support.receivers import Index
+from tests.support.upstream import MYSQL_8, Database
 
 PAGES = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
+TUTORIAL = ROOT / "docs" / "tutorial.md"
 
 
 def blocks(page, language):
@@ -37,12 +41,44 @@ def test_the_job_in_the_readme_is_fine(tmp_path):
     assert "shop is fine" in run("check", job).stdout
 
 
-def test_the_tutorial_runs(tmp_path):
-    script = "".join(blocks(ROOT / "docs" / "tutorial.md", "sh"))
-    path = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    output = subprocess.check_output(
-        ["bash", "-ec", script], cwd=tmp_path, env=os.environ | path, text=True
+def shell(script, folder):
+    path = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "no_proxy": "127.0.0.1"}
+    return subprocess.check_output(
+        ["bash", "-ec", script], cwd=folder, env=os.environ | path, text=True, timeout=300
     )
-    assert '{"id":1,"total":"19.90","buyer":"Desks Inc"}' in output
+
+
+@pytest.mark.services
+def test_the_readmes_example_finds_the_renamed_seller(tmp_path):
+    with closing(Index()) as index, closing(Database(MYSQL_8)) as db:
+        db("create table item (id int primary key, seller_id int, price decimal(9,2))")
+        db("create table seller (id int primary key, name text)")
+        db("insert into item values (1, 7, 19.90), (2, 8, 5)")
+        db("insert into seller values (7, 'Old Oak'), (8, 'Lamp Land')")
+        job, script = (
+            blocks(PAGES[0], kind)[0].replace("/products", f"/{index.name}")
+            for kind in ("yaml", "sh")
+        )
+        write(tmp_path / "shop", job_yaml=job)
+        script = script.replace("3308/shop", f"3308/{db.name}").replace(
+            "root shop", f"root {db.name}"
+        )
+        *commands, query, shown = script.splitlines()
+        patiently = f"for try in $(seq 12); do {query} | grep Desks && break; done"
+        script = "\n".join(["trap 'kill $!; wait' EXIT", *commands, patiently])
+        assert shell(script, tmp_path).strip() == shown.removeprefix("# ")
+
+
+@pytest.mark.services
+def test_the_tutorial_ends_in_a_search(tmp_path):
+    with closing(Index()) as index:
+        script = "".join(blocks(TUTORIAL, "sh") + blocks(TUTORIAL, "bash"))
+        script = script.replace("scripts/services", "true").replace("/orders", f"/{index.name}")
+        assert shell(script, tmp_path).endswith(blocks(TUTORIAL, "json")[0].strip())
+
+
+def test_the_tutorial_runs(tmp_path):
+    output = shell("".join(blocks(TUTORIAL, "sh")), tmp_path)
+    assert '{"id":1,"total":"19.90","sold_by":"Desks Inc"}' in output
     assert "Step 'placed' dropped it." in output
-    assert '! buyer: stored "Desks Inc", expected "DESKS INC"' in output
+    assert '! sold_by: stored "Desks Inc", expected "DESKS INC"' in output

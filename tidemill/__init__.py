@@ -10,7 +10,7 @@ from tidemill.core.sink import Sink, Update
 from tidemill.core.source import Source
 from tidemill.formats.message import Message
 from tidemill.jobfile.load import load_job
-from tidemill.model.errors import TidemillError
+from tidemill.model.errors import Rejected, TidemillError
 from tidemill.model.executor import DROP, Executor, batch
 from tidemill.model.records import Record
 from tidemill.runtime.container import Container
@@ -26,6 +26,7 @@ __all__ = [
     "Feed",
     "Message",
     "Record",
+    "Rejected",
     "Session",
     "Sink",
     "Source",

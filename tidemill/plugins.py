@@ -22,3 +22,9 @@ def load(kind: str, name: str) -> Any:
         ours = entry.module.startswith("tidemill.")
         remedy = f"run pip install '.[{name}]' in Tidemill's folder" if ours else "install it"
         raise TidemillError(f"the {name} {kind} needs {error.name}: {remedy}") from error
+
+
+def sink_for(url: str) -> str:
+    """Name a receiver's sink. Any scheme that none has is taken for one of SQLAlchemy's."""
+    scheme = url.partition("://")[0].removesuffix("+https")
+    return scheme if scheme in installed("sink") else "sql"

@@ -1,10 +1,24 @@
 import argparse
 import shutil
 
-from . import debezium, flink, hadoop, hbase, kafka, mariadb, metrics, mysql, postgres, redis, spark
+from . import (
+    debezium,
+    flink,
+    hadoop,
+    hbase,
+    kafka,
+    mariadb,
+    metrics,
+    mysql,
+    opensearch,
+    postgres,
+    redis,
+    spark,
+)
 from .process import HOST, STATE
 
-MODULES = hbase, hadoop, kafka, spark, flink, mariadb, mysql, postgres, debezium, redis, metrics
+MODULES = hbase, hadoop, kafka, spark, flink, mariadb, mysql, postgres, debezium
+MODULES += opensearch, redis, metrics
 SERVICES = {module.__name__.rpartition(".")[2]: module for module in MODULES}
 
 
@@ -25,8 +39,8 @@ def main() -> None:
         elif args.action == "stop":
             for process in reversed(service.PROCESSES):
                 process.stop()
-            if service is postgres:
-                postgres.remove_data()
+            if service in (postgres, opensearch):
+                service.remove_data()
             shutil.rmtree(STATE / name, ignore_errors=True)
         for process in service.PROCESSES:
             pid = process.pid

@@ -87,6 +87,18 @@ def program(name: str, package: str) -> str:
     return path
 
 
+def conda_package(name: str, version: str, folder: str = "") -> Path:
+    """Return the prefix in which conda-forge's build is installed."""
+    prefix = CACHE / f"{folder or name}-{version}"
+    if not list(prefix.glob(f"conda-meta/{name}-{version}-*.json")):
+        if not shutil.which("micromamba"):
+            raise SystemExit(f"{name} needs micromamba, to install conda-forge's build")
+        print(f"Fetching {name} {version} into {prefix}", file=sys.stderr)
+        create = "micromamba", "create", "--yes", "--quiet", "--channel", "conda-forge"
+        subprocess.run([*create, "--prefix", prefix, f"{name}={version}"], check=True)
+    return prefix
+
+
 def bare_path() -> str:
     """Return a PATH on which Python has no packages, as on a real node."""
     folder = CACHE / "bare-{}.{}".format(*sys.version_info)

@@ -53,6 +53,10 @@ FAULTS = {
     "rollback-returns": [("runtime/dump.py", "if not self._again:", "if False:")],
     "second-server": [("core/restarts.py", "if server not in high.servers:", "if False:")],
     "index-leak": [("state/mirror.py", "if has_moved:", "if False:")],
+    "overtaken-sender": [
+        ("core/delivery.py", "self._look_again(taken, found, ticket)", "pass"),
+    ],
+    "receiver-left-out": [("state/fills.py", "others = release.fills.keys()", "others = set()")],
     "stopped-is-healthy": [("operations/status.py", 'worker.state == "stopped" and', "False and")],
 }
 

@@ -24,7 +24,7 @@ WEIGHTS = {
     **{"pause": 3, "wake": 0.7, "crash": 1, "outage": 0.5},
     **{"full": 2, "refused_full": 1, "mistyped_position": 0.4, "racing_dumps": 0.6},
     **{"rebuild": 0.5, "publish": 2, "restore": 2, "rival_job": 0.2, "second_server": 0.2},
-    **{"check": 1},
+    **{"receivers_down": 1, "receiver_wiped": 0.5, "check": 1},
 }
 
 
@@ -195,6 +195,18 @@ class Life:
         if not self.site.status(self.version).problems:
             raise Broken(f"status is healthy, though no worker follows input {input}")
 
+    def receivers_down(self):
+        if self.version.sent_tables:
+            self.say("the receivers go down for a minute")
+            self.site.receivers_down_until = self.machine.now + 60
+            self.changes()
+            self.machine.tick()
+
+    def receiver_wiped(self):
+        if tables := self.version.sent_tables:
+            self.say(f"the receiver of {(table := self.dice.choice(tables))} loses its rows")
+            self.site.wipe(table)
+
     # Operators.
 
     def full(self):
@@ -303,6 +315,10 @@ class Life:
             self._within(self._is_honest, "healthy, with a total that is half made")
             self._run_dump("rebuild", lambda: self.site.rebuild(self.version), self.version)
             self._catch_up_on_dumps()
+        if self.version.sent_tables:
+            # Until they are up again, and any call that was cut short has had time to land.
+            for _ in range(2):
+                self.machine.tick(60)
         if self.version.has_events:
             # To where no window or wait is about to end.
             self.machine.tick(1800 + 3600 - self.machine.now % 3600)
@@ -340,9 +356,12 @@ class Life:
             self.last_dump_ms = self.now_ms
         tables = world.expected(self.version, self.shop.rows, self.shop.events, self.now_ms)
         for name, right in tables.items():
-            stored = self.site.export(self.version, name)
-            lines += [f"{name} lacks {row}" for row in right if row not in stored]
-            lines += [f"{name} has {row}" for row in stored if row not in right]
+            copies = {name: self.site.export(self.version, name)}
+            if name in self.version.sent_tables:
+                copies[f"the receiver of {name}"] = self.site.received(name)
+            for who, rows in copies.items():
+                lines += [f"{who} lacks {row}" for row in right if row not in rows]
+                lines += [f"{who} has {row}" for row in rows if row not in right]
         # A dump raises the alerts that are due by its start, and sends none of them.
         due = (row["id"] for row in tables.get("ignored", ()) if row["end_ms"] > self.last_dump_ms)
         lines += [
@@ -385,6 +404,7 @@ class Life:
                 version._replace(factor=3 - version.factor),
                 version._replace(region=not version.region),
                 version._replace(total=dice.choice(("plain", "counted", "none"))),
+                *[version._replace(sends=not version.sends)] * ("receivers" in version.features),
             ]
         )
 

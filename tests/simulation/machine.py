@@ -305,7 +305,9 @@ class Store(MemoryStore):
     def sprung(self, table, rows):
         """Count a write against the process's trap. Those that it makes when idle do not count."""
         process = Machine.current.process
-        if not process.trap or next(iter(rows)).startswith((b"pulse/", b"progress/", b"live/")):
+        if not process.trap or next(iter(rows)).startswith(
+            (b"pulse/", b"progress/", b"live/", b"sending/")
+        ):
             return None
         what, left = process.trap
         process.trap = (what, left - 1) if left else None

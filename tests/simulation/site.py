@@ -1,6 +1,8 @@
 """Tidemill's commands, as processes on the simulated machine."""
 
+import json
 import tempfile
+from collections import Counter
 from datetime import datetime
 from functools import cache, partial
 from pathlib import Path
@@ -49,9 +51,41 @@ class LogSource(Source):
     feed = LogFeed
 
 
-class AlertSink(Sink):
+class Receiver(Sink):
+    """The weakest that may take rows: the last write wins. It is a table of the machine's store."""
+
+    keeps_tickets = False
+
     def write(self, updates):
-        Site.current.sent.update(update.record["key"]["id"] for update in updates)
+        if not self.table:
+            Site.current.sent.update(update.record["key"]["id"] for update in updates)
+            return
+        rows = {each.id: {b"row": json.dumps(_plain(each.record)).encode()} for each in updates}
+        self._reach().put(self.url, rows)
+
+    def prepare(self):
+        self._reach()
+        return str(Site.current.wipes[self.url])
+
+    def held(self):
+        return iter(_received(self._reach(), self.url).items())
+
+    def _reach(self):
+        if Machine.current.now < Site.current.receivers_down_until:
+            raise ConnectionError("it is down")
+        return Machine.current.store
+
+
+def _received(store, url):
+    rows = (row for page in store.pages(url) for row in page.items())
+    return {id: json.loads(cells[b"row"]) for id, cells in rows}
+
+
+def _plain(record):
+    def plain(value):
+        return int(value.timestamp() * 1000) if isinstance(value, datetime) else value
+
+    return record and {name: plain(v) for name, v in record.items() if name != "alert_id"}
 
 
 class Engine(Container):
@@ -101,10 +135,11 @@ def job_of(version):
 @cache
 def install():
     take_over_the_code()
-    ours, load = {"source": LogSource, "sink": AlertSink}, plugins.load
+    ours, load = {"source": LogSource, "sink": Receiver}, plugins.load
     plugins.load = cache(lambda kind, name: ours[kind] if name == "simulated" else load(kind, name))
     installed = plugins.installed
-    plugins.installed = lambda kind: installed(kind) | ({"simulated": None} if kind in ours else {})
+    entry = {"simulated": SimpleNamespace(module="tidemill")}
+    plugins.installed = lambda kind: installed(kind) | (entry if kind in ours else {})
     session.open_store = lambda location: Machine.current.store
     # Reading YAML would be most of a life's time.
     revisions.load_job = publish.load_job = lambda path: _loaded(path.read_text())
@@ -117,6 +152,7 @@ def install():
 class Site:
     def __init__(self, machine, inputs, dice):
         self.machine, self.inputs, self.sent = machine, inputs, set()
+        self.wipes, self.receivers_down_until = Counter(), 0
         tuning = {"threads": dice.choice((1, 1, 2)), "page_rows": dice.choice((2, 4000, 4000))}
         tuning |= {"fanout_rows": dice.choice((1, 1000)), "lease_s": LEASE_S, "processes": 1}
         self._conf = Conf(worker=tuning)
@@ -152,12 +188,16 @@ class Site:
         status.forget_the_gone(self._state(version))
 
     def export(self, version, table):
-        def plain(value):
-            return int(value.timestamp() * 1000) if isinstance(value, datetime) else value
-
         rows = RowCodec(job_of(version).tables[table], state := self._state(version))
-        records = rows.export(state.store)
-        return [{n: plain(v) for n, v in each.items() if n != "alert_id"} for each in records]
+        return list(map(_plain, rows.export(state.store)))
+
+    def received(self, table):
+        return [*filter(None, _received(self.machine.store, f"simulated://{table}").values())]
+
+    def wipe(self, table):
+        store, url = self.machine.store, f"simulated://{table}"
+        store.put(url, {id: {b"row": b"null"} for id in _received(store, url)})
+        self.wipes[url] += 1
 
     def compact(self, version):
         """HBase forgets its deletes in the end."""

@@ -11,7 +11,7 @@ MINUTE, HOUR, DAY = 60_000, 3_600_000, 86_400_000
 KEEP, WAIT, LATENESS = 3 * DAY, MINUTE, 10_000
 YEAR_2100 = 4_102_444_800_000
 FEATURES = "lookup", "children", "parts", "layer", "newest", "clicks", "windows", "absence"
-FEATURES += "cascade", "shards"
+FEATURES += "cascade", "shards", "receivers"
 SIZES = {"seller": 3, "order": 4, "line": 4}
 BINLOG = "shop-bin.000005"
 
@@ -26,6 +26,8 @@ class Version(NamedTuple):
     """A field that the mirrors must hold."""
     total: str = "plain"
     """`plain`, `counted`, or `none` for a job without it."""
+    sends: bool = True
+    """False for a job that has left its receivers out."""
     epoch: int = 0
     name: str = "shop"
 
@@ -39,12 +41,22 @@ class Version(NamedTuple):
     def has_events(self):
         return bool(self.features & {"clicks", "windows", "absence"})
 
+    @property
+    def sent_tables(self):
+        """Each has a receiver of its own name."""
+        tables = ["wide", *["parts"] * ("parts" in self.features)]
+        tables += ["sales"] * (self.total != "none") + ["clicks"] * ("clicks" in self.features)
+        return tables if self.sends and "receivers" in self.features else []
+
     def text(self):
         """JSON is YAML too."""
         job = defaultdict(dict, name=self.name, epoch=self.epoch, shards=2)
         self._add_orders(job)
         if self.has_events:
             self._add_events(job)
+        for name in self.sent_tables:
+            job["totals" if name == "sales" else "tables"][name]["send"] = name
+            job["receivers"][name] = {"url": f"simulated://{name}"}
         return json.dumps(job)
 
     def _add_orders(self, job):

@@ -14,7 +14,7 @@ import requests
 from tidemill import load_job, open_store
 from tidemill.model.settings import Conf
 from tidemill.operations import status as statuses
-from tidemill.runtime import passes
+from tidemill.runtime import passes, sending
 from tidemill.runtime.driver import Driver
 from tidemill.runtime.profile import Profile
 from tidemill.state.rows import RowCodec
@@ -57,7 +57,7 @@ def rebuild(job, location, **tuning):
 
 def stream(job, location, input, format=None, **tuning):
     with driver(job, location, **tuning) as each:
-        return each.stream(_texts(input), format, until_idle=True)
+        return each.stream(_texts(input), format, until_idle=True) + sending.after_stream(each)
 
 
 def table(job, location, name=None):

@@ -75,6 +75,9 @@ class Postgres(Database):
         self.url = f"postgresql://postgres@127.0.0.1:{POSTGRES}/{self.name}"
         with psycopg.connect(self.url.replace(self.name, "postgres"), autocommit=True) as first:
             first.execute(f"create database {self.name}")
+        self.reconnect()
+
+    def reconnect(self):
         self.connection = psycopg.connect(self.url, autocommit=True)
 
     def __call__(self, statement, values=None):

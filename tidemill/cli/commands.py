@@ -3,6 +3,7 @@ import sys
 from collections import Counter
 from contextlib import closing
 from importlib import metadata
+from itertools import starmap
 from pathlib import Path
 from typing import Annotated
 from urllib.parse import urlsplit
@@ -27,14 +28,16 @@ from tidemill.cli.shared import (
     written,
 )
 from tidemill.cli.terminal import counted
+from tidemill.connectors.files.exports import ENDINGS, write_lines
 from tidemill.jobfile.load import load_job
 from tidemill.model.caveats import caveats, null_caveats
-from tidemill.model.errors import TidemillError
+from tidemill.model.errors import TidemillError, unknown
 from tidemill.model.graph import mermaid
 from tidemill.operations.ddl import create_tables
 from tidemill.operations.draft.write import new_job
+from tidemill.operations.export import export as export_folder
 from tidemill.operations.thresholds import load as load_thresholds
-from tidemill.runtime import passes
+from tidemill.runtime import passes, sending
 from tidemill.runtime.driver import Driver
 from tidemill.runtime.profile import Profile
 from tidemill.runtime.snapshots import open_origins
@@ -141,7 +144,8 @@ def stream(
     def follow(driver: Driver) -> Counter[str]:
         if from_start and driver.state.stored():
             driver.state.forget_positions()
-        return driver.stream(input, format, until_idle, audit, mend)
+        counts = driver.stream(input, format, until_idle, audit, mend)
+        return counts + sending.after_stream(driver) if until_idle else counts
 
     with noting_failure(job, conf, store, input):
         drive("stream", job, on, conf, store, follow, error_budget)
@@ -187,12 +191,35 @@ def thresholds(
 
 
 @app.command()
-def export(job: JobPath, table: TableName, conf: Conf = None, store: Store = None) -> None:
-    """Print a table as JSON Lines."""
-    with written(job, conf, store) as state:
-        rows = RowCodec(state.job.table(table), state)
-        sys.stdout.buffer.writelines(map(rows.line, rows.export(state.store)))
-        sys.stdout.flush()
+def export(
+    job: JobPath,
+    table: TableName,
+    format: Annotated[str, typer.Option(help="jsonl, csv or parquet.")] = "jsonl",
+    output: Annotated[
+        str | None, typer.Option(help="A new folder, or hdfs://HOST/PATH, to write parts in.")
+    ] = None,
+    on: On = "local",
+    conf: Conf = None,
+    store: Store = None,
+) -> None:
+    """Print a table, or write it as a folder that `full` can read."""
+    if format not in ENDINGS:
+        raise TidemillError(unknown("format", format, ENDINGS))
+    if output:
+
+        def write(driver: Driver) -> Counter[str]:
+            return export_folder(driver, driver.state.job.table(table), format, output)
+
+        drive("export", job, on, conf, store, write)
+    elif format == "parquet" or on != "local":
+        raise TidemillError("Parquet, and any engine but `local`, need --output FOLDER")
+    else:
+        with written(job, conf, store) as state:
+            rows = RowCodec(state.job.table(table), state)
+            pages = (list(starmap(rows.record, p.items())) for p in state.store.pages(table))
+            for _ in write_lines(sys.stdout.buffer, rows.table, format, pages):
+                pass
+            sys.stdout.flush()
 
 
 @app.command()

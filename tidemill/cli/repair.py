@@ -61,7 +61,7 @@ def verify(
 
     counts = drive("verify", job, on, conf, store, run)
     if left := counts["wrong"] - counts["repaired"]:
-        hint = ": a step fails on them, or a cell has a timestamp in the future" if repair else ""
+        hint = ": a step or a receiver refuses them, or a cell is dated in the future" * repair
         if input and not (repair or as_of):
             hint = "; if the snapshot has no _as_of and the stream is ahead of it, give --as-of"
         raise TidemillError(f"{left:,} {'row is' if left == 1 else 'rows are'} wrong{hint}")

@@ -82,6 +82,11 @@ def _status(found: Status) -> Iterator[str]:
     yield f"pending fan-outs: {found.fanouts}"
     for receiver, number in found.unsent_alerts.items():
         yield f"outbox of {receiver}: {counted(number, 'alert(s)')}"
+    for receiver, outbox in found.receivers.items():
+        facts = [counted(outbox.backlog, "row(s)"), f"lag {_seconds(outbox.lag_s)}"]
+        facts += ["being filled"] if outbox.is_filling else []
+        facts += [f"{outbox.rejected:,} rejected"] if outbox.rejected else []
+        yield f"outbox of {receiver}: {', '.join(facts)}"
     yield f"tickets: {found.ticket_lead_s} s ahead of the clock"
 
 

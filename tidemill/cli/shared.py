@@ -12,7 +12,7 @@ import typer
 from tidemill.cli import terminal
 from tidemill.core.feed import Input
 from tidemill.jobfile.load import just_its_name, load_job
-from tidemill.model.errors import JobError, Stopped, StoreError, TidemillError
+from tidemill.model.errors import JobError, ReceiverError, Stopped, StoreError, TidemillError
 from tidemill.model.job import Job
 from tidemill.model.times import now_ms
 from tidemill.runtime import revisions
@@ -106,7 +106,7 @@ def noting_failure(
     try:
         yield
     except Exception as error:
-        if not isinstance(error, Stopped | StoreError):
+        if not isinstance(error, Stopped | StoreError | ReceiverError):
             with suppress(TidemillError):
                 with _opened(just_its_name(path) or load_job(path), conf, location) as state:
                     note_failed_start(state, _names(state, inputs), error, started)

@@ -11,9 +11,8 @@ from tidemill.core.feed import Batch, Feed
 from tidemill.core.sink import Sink, Update
 from tidemill.core.source import Source
 from tidemill.formats.json import decode_json, encode_json
-from tidemill.formats.message import Message, Op, RowChange
+from tidemill.formats.message import Message, RowChange, published
 from tidemill.model.errors import InputError
-from tidemill.model.records import Record
 from tidemill.model.times import now_ms
 from tidemill.model.types import TYPES, to_json
 from tidemill.state.heartbeat import share
@@ -92,13 +91,8 @@ class QueueFeed(Feed):
         place, origin = f"{self.input.location}[{log[0]}]@{number}", (item.table, self._queue.name)
         if self._decoder.event_sources(origin) or not item.table:
             return [] if item.is_delete else [Message(item.data, place, 0, origin, 0, str(log[0]))]
-        record, ticket = decode_json(item.data), item.ticket
-        op: Op = "delete" if item.is_delete else "insert"
-        before, after = (record, None) if item.is_delete else (None, record)
-        # The ticket serves as every kind of position, whichever the reading job goes by.
-        at: Record = {"file": "queue.0", "offset": ticket, "lsn": ticket, "is_plain": True}
-        at |= {"place": place, "partition": str(log[0])}
-        return [RowChange(op, item.table, (), before, after, ticket, **at)]
+        record = decode_json(item.data)
+        return [published(item.table, record, item.is_delete, item.ticket, place, str(log[0]))]
 
     def _commit(self, reached: dict[bytes, int]) -> None:
         cells = {log: b"%d" % at for log, at in reached.items()}

@@ -70,15 +70,21 @@ class RedisCopy(Replica):
         with self._failing():
             self._client.delete(self._start + b"whole")
 
-    def fill(self, store: Store, ticket: int) -> None:
+    def begin_fill(self) -> None:
         with self._failing():
             self._client.set(self._start + b"filling", 1)
-            for page in store.pages(self._rows):
-                self.replace(page, ticket)
-            start = b""
-            while keys := self._keys(self._client, start, None, ROWS_PER_CALL):
-                self.replace({key: {} for key in keys - store.get(self._rows, keys).keys()}, ticket)
-                start = keys[-1] + b"\0"
+
+    def fill(self, store: Store, start: bytes, stop: bytes | None, ticket: int) -> Iterator[None]:
+        for page in store.pages(self._rows, start, stop):
+            self.replace(page, ticket)
+            yield
+        while keys := self._keys(self._client, start, stop, ROWS_PER_CALL):
+            self.replace({key: {} for key in keys - store.get(self._rows, keys).keys()}, ticket)
+            start = keys[-1] + b"\0"
+            yield
+
+    def end_fill(self) -> None:
+        with self._failing():
             if self._client.delete(self._start + b"filling"):
                 self._client.set(self._start + b"whole", 1)
 

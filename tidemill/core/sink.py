@@ -1,7 +1,7 @@
 """The contract of every output but the store. docs/connectors.md shows how to write one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from typing import ClassVar, NamedTuple, cast
 
@@ -22,7 +22,7 @@ class Update(NamedTuple):
     """A row of a table as one build left it, or an alert."""
 
     id: bytes
-    """The row's key as the store spells it, or the alert's id."""
+    """The row's key as the store spells it, or the alert's id. A receiver's has no salt."""
     key: Record
     """The fields of that key."""
     record: Record | None
@@ -37,13 +37,16 @@ class Sink:
     """One kind of output, found by the scheme of its URL in the entry points `tidemill.sinks`.
 
     Define `write`, and `open` and `close` if it holds anything. Each thread has an instance of its
-    own for each table that publishes to it, and for each receiver of alerts.
+    own for each table that publishes to it, and for each receiver. One that takes rows by `send`
+    should also define `prepare`, `held` and `missing`.
     """
 
     Params: ClassVar[type[BaseModel] | None] = None
     """The options of the profile's section that has this connector's name."""
     takes_rows = True
     """False if it takes only alerts."""
+    keeps_tickets = True
+    """False if an older update may replace a newer. It can then take rows only by `send`."""
 
     def __init__(
         self,
@@ -62,8 +65,26 @@ class Sink:
         """Called once, before the first write."""
 
     def write(self, updates: Sequence[Update]) -> None:
-        """Return once the other side holds these. They may come again, or after newer ones."""
+        """Return once the other side holds these. They may come again, or after newer ones.
+
+        Raise Rejected for rows that it never will, and TidemillError if someone has to act.
+        """
         raise NotImplementedError
+
+    def prepare(self) -> str:
+        """Make the index, topic or table if it is missing. Return what changes if it is remade."""
+        return ""
+
+    def held(self) -> Iterator[tuple[bytes, Record | None]] | None:
+        """Yield each id that it holds with its row, or None if it cannot be read.
+
+        An id may come again, as in a log: the last counts, and None stands for a delete.
+        """
+        return None
+
+    def missing(self, updates: Sequence[Update]) -> set[bytes]:
+        """Return the ids of those of a few rows that it lacks, if that is quick to tell."""
+        return set()
 
     def close(self) -> None:
         """Called once at the end, after a failure too."""
@@ -78,11 +99,18 @@ class Replica(Sink, ABC):
 
     @abstractmethod
     def invalidate(self) -> None:
-        """It has missed some writes, so refuse reads until the next `fill`."""
+        """It has missed some writes, so refuse reads until the next fill."""
 
     @abstractmethod
-    def fill(self, store: Store, ticket: int) -> None:
-        """Make it equal the table. The ticket is a dump's first, so that any build wins."""
+    def begin_fill(self) -> None: ...
+
+    @abstractmethod
+    def fill(self, store: Store, start: bytes, stop: bytes | None, ticket: int) -> Iterator[None]:
+        """Make a range equal the table's. The ticket is a dump's first, so that any build wins."""
+
+    @abstractmethod
+    def end_fill(self) -> None:
+        """Allow reads, unless it has lost its data since `begin_fill`."""
 
     @abstractmethod
     def get(self, keys: Sequence[bytes]) -> dict[bytes, Cells]: ...
@@ -117,13 +145,17 @@ class TableSinks:
 
 
 def as_updates(table: Table, rows: Mapping[bytes, Cells], ticket: int) -> list[Update]:
-    codec, updates = RowCodec(table), []
-    for row, cells in rows.items():
-        # A row that verify removes may have been put there by hand, under any key.
-        values = table.key.decode(packed) if (packed := codec.packed(row, table.key)) else ()
-        key = dict(zip(table.key.fields, values, strict=False))
-        updates.append(Update(row, key, codec.record(row, cells) if cells else None, ticket, cells))
-    return updates
+    codec = RowCodec(table)
+    return [as_update(codec, row, row, cells, ticket) for row, cells in rows.items()]
+
+
+def as_update(codec: RowCodec, id: bytes, row: bytes, cells: Cells, ticket: int) -> Update:
+    key, record = codec.table.key, codec.record(row, cells) if cells else None
+    if record:
+        return Update(id, {field: record[field] for field in key.fields}, record, ticket, cells)
+    # A row that verify removes may have been put there by hand, under any key.
+    values = key.decode(packed) if (packed := codec.packed(row, key)) else ()
+    return Update(id, dict(zip(key.fields, values, strict=False)), None, ticket, cells)
 
 
 def replicas(state: State, tuning: Tuning, tables: Iterable[Table]) -> dict[str, Replica]:
@@ -139,3 +171,12 @@ def replicas(state: State, tuning: Tuning, tables: Iterable[Table]) -> dict[str,
 def open_sink(name: str, url: str, state: State, tuning: Tuning, table: Table) -> Sink:
     kind: type[Sink] = plugins.load("sink", name)
     return kind(name, ReceiverSpec.model_construct(url=url), state, tuning, table)
+
+
+def open_receiver(
+    options: ReceiverSpec, state: State, tuning: Tuning, table: Table | None = None
+) -> Sink:
+    kind: type[Sink] = plugins.load("sink", name := plugins.sink_for(expand(options.url)))
+    if table and (not kind.takes_rows or issubclass(kind, Replica)):
+        raise TidemillError(f"{name}:// cannot be sent a table's rows")
+    return kind(name, options, state, tuning, table)

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from itertools import islice
@@ -39,6 +39,7 @@ from tidemill.state.cells import accepted, floor_for, newest
 from tidemill.state.fanouts import FanOuts
 from tidemill.state.keys import after
 from tidemill.state.layout import MIRROR, STAMP
+from tidemill.state.outbox import KeyOutbox
 from tidemill.state.rows import RowCodec
 from tidemill.state.state import TAKEN_OVER, Garbage, View
 from tidemill.state.values import PatchLetter
@@ -81,7 +82,9 @@ class Writer:
         worker: str = "",
         quiet_until: int = 0,
         watch: Watch | None = None,
+        is_dump: bool = False,
     ) -> None:
+        """A dump puts no keys in the outboxes, since it ends by filling each receiver."""
         self._cache = cache or Cache(tuning.cache_mb)
         self.context = context = Context(job, store, tuning, self._cache, quiet_until)
         self.state, self.mirror, self.counts = context.state, context.mirror, context.counts
@@ -89,6 +92,8 @@ class Writer:
         self._job, self._tuning, self._helpers = job, tuning, helpers
         self._builder, self._intake = Builder(context, watch), Intake(context)
         self._batch, self._sinks = BatchMarker(self.state), TableSinks(self.state, tuning)
+        routes = () if is_dump else job.routes.values()
+        self._outboxes = [(route.table.name, KeyOutbox(self.state, route.id)) for route in routes]
         reads = (read for chain in job.chains.values() for read in chain.reads)
         self._looked_up = {read.source for read in reads if not (read.children or read.own)}
         self._sharded = {name for name, source in job.captured.items() if source.is_sharded}
@@ -199,17 +204,24 @@ class Writer:
         return merged(parts)
 
     def write(self, table: Table, rows: Mapping[bytes, Cells], ticket: int) -> Pending:
-        """Set whole rows: in the store, in the table's sinks, and in the next layer's mirror."""
+        """Set whole rows: in the store, its sinks and outboxes, and the next layer's mirror."""
         if not rows:
             return Pending()
         self.state.store.replace(table.name, rows, ticket)
         self.counts["written"] += sum(map(bool, rows.values()))
         if table.sinks and not self._view().is_scratch:
             self._sinks.write(table, rows, ticket)
+        if table.send:
+            self.tell_receivers(table, rows)
         if (source := self._job.sources.get(table.name)) and source.is_table:
             at = ticket_version(self._job.epoch, ticket)
             return self.absorb(as_changes(RowCodec(table), rows, at))
         return Pending()
+
+    def tell_receivers(self, table: Table, rows: Collection[bytes]) -> None:
+        for name, outbox in self._outboxes:
+            if name == table.name and not self._view().is_scratch:
+                outbox.add(rows)
 
     def prune(self, pending: Pending) -> None:
         """Remove old versions and claims.

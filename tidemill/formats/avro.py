@@ -10,7 +10,7 @@ import msgspec
 from tidemill import web
 from tidemill.formats.connect import by_schema
 from tidemill.formats.json import encode_json
-from tidemill.model.errors import InputError
+from tidemill.model.errors import InputError, TidemillError
 from tidemill.model.types import short_float
 
 try:
@@ -45,6 +45,17 @@ class Registry:
             return encode_json(_spelled(record, schema, named))
         except (ArithmeticError, EOFError, LookupError, TypeError, ValueError):
             return data
+
+    def register(self, subject: str, schema: Mapping[str, Any]) -> int:
+        """Return the id of a schema, which may be new to the subject."""
+        body = msgspec.json.encode({"schema": msgspec.json.encode(schema).decode()})
+        headers = self._headers | {"Content-Type": "application/vnd.schemaregistry.v1+json"}
+        try:
+            answer = web.request(f"{self._url}/subjects/{subject}/versions", headers, body, 30)
+        except InputError as error:
+            kind = ConnectionError if "answered 5" in str(error) else TidemillError
+            raise kind(f"the registry did not take the schema of {subject}: {error}") from None
+        return int(msgspec.json.decode(answer)["id"])
 
     def _fetch(self, id: int) -> tuple[Any, dict[str, Any]]:
         named: dict[str, Any] = {}

@@ -76,3 +76,13 @@ def row_or_none(value: Any) -> Row | None:
     if value is not None and not isinstance(value, dict):
         raise InputError("expected a row to be a JSON object")
     return value
+
+
+def published(
+    table: str, row: Row, is_delete: bool, ticket: int, place: str, partition: str
+) -> RowChange:
+    """Return a change to another job's table. Its ticket serves as every kind of position."""
+    op: Op = "delete" if is_delete else "insert"
+    before, after = (row, None) if is_delete else (None, row)
+    at: Row = {"file": "queue.0", "offset": ticket, "lsn": ticket, "is_plain": True}
+    return RowChange(op, table, (), before, after, ticket, place=place, partition=partition, **at)

@@ -10,6 +10,7 @@ from pathlib import Path
 from tidemill.jobfile.chain import ChainChecker
 from tidemill.jobfile.code import Code
 from tidemill.jobfile.document import Document
+from tidemill.jobfile.outputs import check_outputs
 from tidemill.jobfile.sources import check_foreign_keys
 from tidemill.jobfile.subchains import lay_out
 from tidemill.jobfile.tables import Tables
@@ -39,7 +40,7 @@ def load_job(path: str | Path) -> Job:
     }
     if spec and not known.tables:
         document.report((), "the job writes nothing: give `tables`, `totals` or `variables`")
-    _check_sinks(document, code, known)
+    check_outputs(document, code, known, receivers)
     check_foreign_keys(document, known.inputs)
     upstreams = _upstreams(document, spec, known) if spec else {}
     data = _data_files(document, spec.files if spec else [])
@@ -159,15 +160,6 @@ def _check_written(
         document.report(("tables", name), message, at_key=True)
 
 
-def _check_sinks(document: Document, code: Code, tables: Tables) -> None:
-    for section in "tables", "totals", "variables", "rules":
-        for name, raw in document.section(section).items():
-            if tables.table(name) and (scheme := (raw.get("publish") or "").partition("://")[0]):
-                with document.catching((section, name, "publish")):
-                    if not code.plugin("sink", scheme).takes_rows:
-                        raise ValueError(f"{scheme}:// takes alerts, and not a table's rows")
-
-
 def _data_files(document: Document, patterns: Iterable[str]) -> list[Path]:
     folder, found = document.path.parent.resolve(), set()
     for index, pattern in enumerate(patterns):
@@ -184,10 +176,17 @@ def _digest(spec: JobSpec, code: Code, data: Iterable[Path]) -> str:
     steps: list[object] = [spec.chains, spec.subchains]
     timing = {name: [each.get(o) for o in TIMING] for name, each in spec.sources.items()}
     rules = {name: rule | {"send": None} for name, rule in spec.rules.items()}
-    steps += [timing, spec.totals, spec.variables, rules]
+    steps += [timing, _unsent(spec.totals), _unsent(spec.variables), rules]
     steps += [spec.expressions] * (spec.expressions != "python")
-    text = json.dumps([fields, spec.tables, steps, sorted(code.texts.items())], default=str)
+    text = json.dumps(
+        [fields, _unsent(spec.tables), steps, sorted(code.texts.items())], default=str
+    )
     digest = hashlib.sha256(text.encode())
     for path in data:
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
+
+
+def _unsent(tables: Mapping[str, Mapping[str, object]]) -> dict[str, object]:
+    """Where rows are sent does not change them, so a new receiver needs no rebuild."""
+    return {name: {k: v for k, v in each.items() if k != "send"} for name, each in tables.items()}

@@ -36,6 +36,24 @@ class TakenOver(TidemillError):
     """Another version of the job now owns the store."""
 
 
+class Rejected(TidemillError):
+    """A sink has taken all its updates but these, which it never will."""
+
+    def __init__(self, reasons: dict[bytes, str]) -> None:
+        super().__init__(next(iter(reasons.values())))
+        self.reasons = reasons
+        """By the update's id."""
+
+
+class ReceiverError(TidemillError):
+    """A receiver could not be reached, or has refused a whole call."""
+
+    def __init__(self, message: str, is_lasting: bool = False) -> None:
+        super().__init__(message)
+        self.is_lasting = is_lasting
+        """It will not pass until someone acts."""
+
+
 class EngineError(TidemillError):
     """The engine failed, and no task gave a reason of its own."""
 

@@ -1,5 +1,6 @@
 """A job that has passed its checks."""
 
+import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,7 +13,7 @@ from tidemill.model.change import TAG, Change, Position, delete
 from tidemill.model.errors import TidemillError, unknown
 from tidemill.model.executor import Executor
 from tidemill.model.expression import Expression
-from tidemill.model.records import Key, Record
+from tidemill.model.records import Key, Record, pack
 from tidemill.model.schemas import SourceSchema, Table
 from tidemill.model.spec import AbsenceSpec, Pace, ReceiverSpec, RuleSpec
 from tidemill.model.upstreams import Upstream
@@ -125,6 +126,21 @@ class Absence:
     """Gives an alert for each root that nothing has followed so far."""
 
 
+@dataclass(frozen=True, eq=False)
+class Route:
+    """A table, and one receiver that is kept equal to it."""
+
+    table: Table
+    receiver: str
+    options: ReceiverSpec
+
+    @cached_property
+    def id(self) -> str:
+        """Names its state. A receiver that is only renamed keeps that."""
+        place = self.table.name, self.options.url, self.options.table, self.options.format
+        return hashlib.sha256(pack(place)).hexdigest()[:12]
+
+
 @dataclass(frozen=True)
 class Job:
     path: Path
@@ -164,6 +180,12 @@ class Job:
     def captured(self) -> dict[str, SourceSchema]:
         """The sources that have a snapshot and a log of changes."""
         return {n: s for n, s in self.inputs.items() if not (s.is_event or s.options.poll)}
+
+    @cached_property
+    def routes(self) -> dict[str, Route]:
+        """By the receiver's name."""
+        pairs = ((table, name) for table in self.tables.values() for name in table.send)
+        return {name: Route(table, name, self.receivers[name]) for table, name in pairs}
 
     @cached_property
     def foreign_keys(self) -> list[ForeignKey]:

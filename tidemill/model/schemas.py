@@ -13,7 +13,7 @@ import msgspec
 
 from tidemill.model.errors import InputError
 from tidemill.model.records import Record, Schema, convert, pack
-from tidemill.model.spec import SourceSpec, Stored
+from tidemill.model.spec import Alerting, SourceSpec, Stored
 from tidemill.model.times import to_ms
 from tidemill.model.types import TYPES, Moments, Type, parse_type
 
@@ -153,6 +153,8 @@ class Table(Schema):
         self.sinks = {spec.redis: "redis"} if spec.redis else {}
         """Each URL that gets the rows as they are written, with the name of its connector."""
         self.sinks |= {spec.publish: spec.publish.partition("://")[0]} if spec.publish else {}
+        self.send = [] if isinstance(spec, Alerting) else spec.send
+        """The receivers of its rows."""
         self.group = group
         self.is_per_root = is_per_root
         self.time = time

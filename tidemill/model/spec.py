@@ -165,6 +165,7 @@ class Stored(Options):
     redis: str | None = Field(
         None, description="The redis://HOST:PORT/DB that keeps a copy to serve."
     )
+    send: Names = Field([], description="The receivers that are kept equal to it.")
 
 
 class TableSpec(Stored):
@@ -228,13 +229,21 @@ class AbsenceSpec(Alerting):
 
 
 class ReceiverSpec(Options):
-    url: str = Field(description="http(s), smtp(s), kafka, queue, store, or a database's URL.")
-    headers: dict[str, str] = Field({}, description="For HTTP: the request's headers.")
+    url: str = Field(
+        description="opensearch, elasticsearch, kafka, queue, or a database's URL. For alerts "
+        "also http(s), smtp(s) or store."
+    )
+    headers: dict[str, str] = Field({}, description="For HTTP or search: the requests' headers.")
     sender: str = Field("tidemill@localhost", alias="from", description="For mail: the sender.")
     to: Names = Field([], description="For mail: the recipients.")
     subject: str = Field("{rule}: {key}", description="For mail: the subject.")
-    table: Name = Field("alerts", description="For a database: the table.")
-    settings: dict[str, Any] = Field({}, description="For Kafka or a plugin: its settings.")
+    table: Name | None = Field(
+        None, description="For a database: the table. By default the sender's name, or `alerts`."
+    )
+    format: Literal["json", "avro"] = Field(
+        "json", description="For rows in Kafka: `json` or `avro`."
+    )
+    settings: dict[str, Any] = Field({}, description="For Kafka, search or a plugin: its settings.")
 
     @model_validator(mode="after")
     def _can_send(self) -> Self:
@@ -283,5 +292,5 @@ class JobSpec(UpstreamSpec):
     totals: dict[Name, Any] = Field({}, description="Tables that sum a source or a table up.")
     variables: dict[Name, Any] = Field({}, description="Windows over events, and formulas.")
     rules: dict[Name, Any] = Field({}, description="What raises an alert.")
-    receivers: dict[Name, Any] = Field({}, description="Where alerts are sent.")
+    receivers: dict[Name, Any] = Field({}, description="Where rows and alerts are sent.")
     subchains: dict[Name, Any] = Field({}, description="Chains that serve as one step.")

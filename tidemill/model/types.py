@@ -45,6 +45,11 @@ class Type:
     """Values of exactly this class need no converting."""
     scale: int | None = None
 
+    @property
+    def is_nested(self) -> bool:
+        """It is `json`, or the list of a `newest` table."""
+        return self.name in ("json", "list")
+
 
 def _decimal(value: Any, scale: int | None = None) -> Decimal:
     if type(value) in (str, Decimal) and _is_as_stored(scale)(text := str(value)):

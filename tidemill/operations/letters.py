@@ -2,11 +2,13 @@
 
 import zlib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
+from tidemill.core import filling
+from tidemill.core.delivery import PAGE_ROWS, Delivery
 from tidemill.core.events.firing import Firing
 from tidemill.core.groups import regroup
 from tidemill.core.writer import Writer
@@ -15,10 +17,11 @@ from tidemill.formats.json import read_json
 from tidemill.formats.lines import is_text, read_line
 from tidemill.formats.message import Message
 from tidemill.model.change import Change, event, just_above, ticket_version, upsert
-from tidemill.model.errors import InputError, StoreError, TidemillError
+from tidemill.model.errors import InputError, ReceiverError, StoreError, TidemillError
 from tidemill.model.job import Job
 from tidemill.model.records import pack
 from tidemill.model.settings import Tuning
+from tidemill.state.heartbeat import peers
 from tidemill.state.letters import DeadLetters
 from tidemill.state.state import State
 from tidemill.state.values import (
@@ -28,6 +31,7 @@ from tidemill.state.values import (
     PatchLetter,
     RecordLetter,
     RootLetter,
+    SendLetter,
 )
 
 
@@ -56,7 +60,21 @@ def replay(
             else:
                 letters.remove([letter.id])
                 counts["replayed"] += 1
+        errors += _send_replayed(writer)
     return counts + writer.counts, errors
+
+
+def _send_replayed(writer: Writer) -> Iterator[str]:
+    """Empty the outboxes, unless a stream will. Yield what stands in the way."""
+    state = writer.state
+    for route in () if peers(state) else state.job.routes.values():
+        with closing(Delivery(writer.context, route)) as delivery:
+            try:
+                for page in delivery.outbox.pages(PAGE_ROWS):
+                    filling.check(delivery)
+                    delivery.send_page(page)
+            except ReceiverError as error:
+                yield str(error)
 
 
 def _replay(writer: Writer, letter: Letter, fixed: bytes | None) -> None:
@@ -79,6 +97,12 @@ def _replay(writer: Writer, letter: Letter, fixed: bytes | None) -> None:
                 writer.apply([letter.change])
         case RootLetter() if letter.source in job.chains:
             writer.build_roots(letter.source, {letter.key: ""})
+        case SendLetter() if route := next(
+            (route for route in job.routes.values() if route.id == letter.route), None
+        ):
+            with closing(Delivery(writer.context, route)) as delivery:
+                for reason in delivery.send([letter.row], by_force=True).values():
+                    raise TidemillError(f"{route.receiver} rejects it still: {reason}")
         case GroupLetter() if letter.table in job.nodes:
             *key, end = job.tables[letter.table].key.decode(letter.key)
             Firing(writer).fire_one(letter.table, zlib.crc32(pack(key)) % job.shards, end)

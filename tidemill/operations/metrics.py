@@ -1,7 +1,7 @@
 """A status as Prometheus's text, and as OpenTSDB's points."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from prometheus_client.core import Metric
@@ -26,6 +26,7 @@ COUNTERS = {
     "late": ("late_events", "", "Events that came after their lateness."),
     "alerts": ("alerts", "", "Alerts that were raised."),
     "sent": ("alerts_sent", "", "Alerts that a receiver took."),
+    "rows sent": ("rows_sent", "", "Rows and deletes that a receiver took."),
     "sends failed": ("sends_failed", "", "Sends that a receiver refused."),
     "audited": ("audited_rows", "", "Rows that the audit compared with their database."),
     "drifted": ("drifted_rows", "", "Times that it found one to differ."),
@@ -68,7 +69,9 @@ def points(found: list[Metric], time_ms: int) -> list[dict[str, Any]]:
     ]
 
 
-def gauges(status: Status) -> Iterator[tuple[str, str, list[tuple[dict[str, str], float | None]]]]:
+def gauges(
+    status: Status,
+) -> Iterator[tuple[str, str, Sequence[tuple[dict[str, str], float | None]]]]:
     alive = [each for each in status.workers if each.state == "alive"]
     sources, last, dump = status.sources.items(), status.verified, status.dump
     lags = [({"input": p.input, "partition": p.name}, p.lag_s) for p in status.partitions]
@@ -87,6 +90,11 @@ def gauges(status: Status) -> Iterator[tuple[str, str, list[tuple[dict[str, str]
     yield "pending_fanouts", "Fan-outs that are owed.", [({}, status.fanouts)]
     unsent = status.unsent_alerts.items()
     yield "unsent_alerts", "Alerts in the outbox.", [({"receiver": n}, a) for n, a in unsent]
+    receivers = [({"receiver": name}, each) for name, each in status.receivers.items()]
+    yield "unsent_rows", "Keys in the outbox, up to 10,000.", [(n, r.backlog) for n, r in receivers]
+    yield "receiver_lag_seconds", "The wait of the oldest.", [(n, r.lag_s) for n, r in receivers]
+    filling = [(name, float(each.is_filling)) for name, each in receivers]
+    yield "receiver_filling", "1 until it has been compared with the whole table.", filling
     passes = [({"pass": dump.stage}, dump.done)] if dump and not dump.refusal else []
     yield "dump_progress", "The part of a dump's pass that is done.", passes
     wrong = last.wrong - last.repaired if last else None

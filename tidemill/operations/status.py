@@ -11,6 +11,7 @@ from tidemill.model.change import position_of
 from tidemill.model.errors import TidemillError
 from tidemill.model.times import is_future, now_ms
 from tidemill.model.upstreams import Upstream
+from tidemill.operations.receivers import ReceiverStatus, receiver_status
 from tidemill.runtime.watchdog import stalls
 from tidemill.state import clashes, drifts, dumps, outbox, owners
 from tidemill.state.cells import ABOVE_ALL
@@ -111,6 +112,8 @@ class Status(msgspec.Struct):
     dead_letters: int = 0
     fanouts: int = 0
     unsent_alerts: dict[str, int] = {}
+    receivers: dict[str, ReceiverStatus] = {}
+    """Those of rows."""
     ticket_lead_s: int = 0
 
 
@@ -136,9 +139,16 @@ def read(state: State, max_lag_s: float) -> tuple[Status, list[Heartbeat]]:
     status.slowest_step = status.stalls[0].step if status.stalls else status.slowest_step
     status.dead_letters = _how_many(DeadLetters(state))
     status.fanouts = len(pending(state))
-    status.unsent_alerts = {name: _how_many(outbox.waiting(state, name)) for name in job.receivers}
+    for name in job.receivers:
+        if route := job.routes.get(name):
+            has_worker = any(each.is_alive and route.id in each.routes for each in readers)
+            status.receivers[name] = receiver_status(state, route, has_worker, max_lag_s)
+        else:
+            status.unsent_alerts[name] = _how_many(outbox.waiting(state, name))
     status.ticket_lead_s = max(0, round((state.store.last_ticket(state.table) - now_ms()) / 1000))
     status.problems = [*_work_problems(status, max_lag_s), *_state_problems(state, status, release)]
+    status.problems += (problem for each in status.receivers.values() for problem in each.problems)
+    status.problems = list(dict.fromkeys(status.problems))  # several workers may say the same
     return status, beating
 
 

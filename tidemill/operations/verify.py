@@ -15,6 +15,7 @@ from tidemill.core.writer import Writer
 from tidemill.model.change import AFTER_EVERY_RUN
 from tidemill.model.errors import Stopped, TidemillError
 from tidemill.model.times import now_ms
+from tidemill.operations.verify_receivers import verify_receiver
 from tidemill.runtime import guards, passes
 from tidemill.runtime.driver import Driver
 from tidemill.runtime.naming import Given
@@ -68,6 +69,8 @@ class Verification:
             )
         with ExitStack() as stack:
             self._verify(report, stack)
+        for route in () if self.sample else state.job.routes.values():
+            self.counts += verify_receiver(self.driver, route, self.repair, report)
         checked = self.counts["roots"] or self.counts["rows"]
         verified = Verified(now_ms(), checked, self.counts["wrong"], self.counts["repaired"])
         state.note(VERIFIED, verified)
@@ -86,7 +89,7 @@ class Verification:
         for suspects in checks.saved(state, check):
             self._confirm(comparer, check, suspects)
         if self.repair and self.counts["wrong"] and origins:
-            passes.load(self.driver, origins, passes.NO_FLAGS)
+            passes.load(self.driver, origins, passes.Flags(sends=False))
         for wrong in checks.saved(state, check):
             left = self._mend(comparer, wrong) if self.repair else wrong
             names = {each.name for each in left}

@@ -165,9 +165,9 @@ class ReplayVerification(Verification):
     def _repair(self) -> None:
         if self.input:
             # An extra row may come of events that only the archive lacks, so it stays.
-            passes.full(self.driver, self.input, passes.Flags(self.as_of, mend=True))
+            passes.full(self.driver, self.input, passes.Flags(self.as_of, mend=True, sends=False))
         else:
-            passes.rebuild(self.driver)
+            passes.rebuild(self.driver, sends=False)
 
 
 def _time(table: Table, cells: Cells, field: str) -> int:

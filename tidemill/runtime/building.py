@@ -33,7 +33,9 @@ def build(dump: Dump, release: Release, mends: bool, loaded: Collection[str] = (
             read = {read.source for chain in chains for read in chain.reads}
             _mend_sources(dump, sorted({*roots, *read} - mended), release.build_ticket)
             mended |= {*roots, *read}
-        counts += dump.do("build", [Build(root, *e) for root in roots for e in dump.ranges(root)])
+        counts += dump.do(
+            "build", [Build(root, *e) for root in roots for e in dump.driver.ranges(root)]
+        )
         if mends:
             _mend_tables(dump, chains, release)
     shards = range(job.shards if job.nodes or job.absences else 0)
@@ -54,7 +56,7 @@ def _mend_sources(dump: Dump, names: list[str], since: int) -> None:
     dump.do("mend", [mend.CopyLayer(name, since) for name in names if job.sources[name].is_table])
     tasks: list[Task] = []
     for name in (name for name in names if any(name == source for source, _ in job.indexes)):
-        tasks += (mend.FillIndex(name, *edges) for edges in dump.ranges(name))
+        tasks += (mend.FillIndex(name, *edges) for edges in dump.driver.ranges(name))
         tasks += (mend.SweepIndex(name, *edges) for edges in dump.index_ranges(name))
     dump.do("mend", tasks)
 
@@ -69,7 +71,7 @@ def _mend_tables(dump: Dump, chains: Iterable[Chain], release: Release) -> None:
 
 
 def _sweeps(dump: Dump, table: Table, release: Release) -> Iterable[Task]:
-    ranges = dump.ranges(table.root.name)
+    ranges = dump.driver.ranges(table.root.name)
     if not table.group:
         return [
             mend.SweepRows(table.name, release.build_ticket, *e) for e in row_ranges(table, ranges)
@@ -92,6 +94,6 @@ def _expire(dump: Dump) -> Counter[str]:
     limit = min(now, slowest.time if slowest else now, oldest_timer(state) or now)
     horizons = expiry.advance(state, limit, for_run=dump.run)
     for name in (each.name for each in expiry.expiring(job) if each.name in horizons):
-        counts += dump.do("expire", [Expire(name, *edges) for edges in dump.ranges(name)])
+        counts += dump.do("expire", [Expire(name, *edges) for edges in dump.driver.ranges(name)])
     tables = [name for name in job.tables if f"table {name}" in horizons]
     return counts + dump.do("expire", list(map(Expire, tables)))

@@ -10,7 +10,7 @@ import uuid
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -29,17 +29,22 @@ from tidemill.model.errors import (
     InputError,
     StepError,
     Stopped,
+    StoreError,
     TidemillError,
     described,
     unknown,
 )
+from tidemill.model.schemas import Table
 from tidemill.model.settings import Conf, Tuning, section
 from tidemill.runtime import revisions
 from tidemill.runtime.container import Container
 from tidemill.runtime.naming import Given, by_upstream, named
+from tidemill.runtime.tasks.ranges import row_ranges
+from tidemill.runtime.tasks.task import Task
 from tidemill.runtime.threads import in_background
 from tidemill.runtime.work import Work, files_of
 from tidemill.state import clashes
+from tidemill.state.mirror import ROWS_PER_CUT, Mirror
 from tidemill.state.state import State
 from tidemill.state.tasks import TaskStatus, total
 from tidemill.state.values import Report
@@ -159,6 +164,28 @@ class Driver:
                 raise Stopped("stopped before the end: the same command resumes from here")
             raise EngineError(f"the container left {stage} tasks undone")
         return total(reports)
+
+    def run_once(self, stage: str, tasks: Collection[Task]) -> Counter[str]:
+        """Do tasks that belong to no dump, and so need no record that they were done."""
+        if not tasks:
+            return Counter()
+        run = self.state.ticket()
+        try:
+            return self.run(stage, run, {task.name: task.encode() for task in tasks})
+        finally:
+            with suppress(StoreError):
+                self.state.store.probe()
+                TaskStatus(self.state, "", run).clear(finished=True)
+
+    def ranges(self, source: str, prefix: bytes = b"") -> list[tuple[bytes, bytes]]:
+        """Split a source's mirror, or the index of it that has this prefix, into tasks' shares."""
+        mirror = Mirror(self.state)
+        total = ROWS_PER_CUT * len(mirror.cuts(mirror.prefixes[source]))
+        rows = self.task_size(self.tuning.task_rows, total, 8 * ROWS_PER_CUT)
+        return mirror.ranges(prefix or mirror.prefixes[source], rows)
+
+    def table_ranges(self, table: Table) -> list[tuple[bytes, bytes | None]]:
+        return row_ranges(table, self.ranges(table.root.name))
 
     def _inputs(
         self, inputs: Given, formats: Given, until_idle: bool, audits: Given, mends: bool

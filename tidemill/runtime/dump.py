@@ -23,11 +23,12 @@ from tidemill.runtime.driver import Driver
 from tidemill.runtime.stream.background import BackgroundJob
 from tidemill.runtime.tasks.load import Compare, Load
 from tidemill.runtime.tasks.reading import DatabasePart
+from tidemill.runtime.tasks.sending import FillReplica
 from tidemill.runtime.tasks.task import Task
-from tidemill.state import dumps, owners, releases
+from tidemill.state import dumps, fills, owners, releases
 from tidemill.state.heartbeat import DUMP, Reporter
 from tidemill.state.layout import OWNERS_TABLE
-from tidemill.state.mirror import ROWS_PER_CUT, Mirror
+from tidemill.state.mirror import Mirror
 from tidemill.state.values import DumpNote, Heartbeat, Release
 from tidemill.state.watermarks import Watermarks
 
@@ -122,16 +123,9 @@ class Dump:
 
         return self.state.update(checked)
 
-    def ranges(self, source: str, prefix: bytes = b"") -> list[tuple[bytes, bytes]]:
-        """Split a source's mirror, or the index of it that has this prefix, into tasks' shares."""
-        mirror = self._mirror.prefixes[source]
-        total = ROWS_PER_CUT * len(self._mirror.cuts(mirror))
-        rows = self.driver.task_size(self.driver.tuning.task_rows, total, 8 * ROWS_PER_CUT)
-        return self._mirror.ranges(prefix or mirror, rows)
-
     def index_ranges(self, source: str) -> list[tuple[bytes, bytes]]:
         indexes = self._mirror.indexes[source].values()
-        return [edges for index in indexes for edges in self.ranges(source, index.prefix)]
+        return [edges for index in indexes for edges in self.driver.ranges(source, index.prefix)]
 
     def __enter__(self) -> Self:
         self._beating = BackgroundJob(self._beat, lambda: None, lambda error: None)
@@ -200,16 +194,22 @@ class Dump:
 
     def _fill_replicas(self) -> None:
         since = self.update(lambda release: release).build_ticket
-        for replica in revisions.live_replicas(self.state, self.driver.tuning).values():
-            self._save(stage="fill")
-            replica.fill(self.state.store, since)
+        for name, replica in revisions.live_replicas(self.state, self.driver.tuning).items():
+            replica.begin_fill()
+            ranges = self.driver.table_ranges(self.state.job.tables[name])
+            nonce = self.state.ticket()
+            self.do("fill", [FillReplica(name, *edges, since, nonce) for edges in ranges])
+            replica.end_fill()
 
     def _finish(self) -> None:
         state = self.state
-        # A rebuild cannot stand in for a `full` that has yet to read its archive.
-        release = self.update(
-            lambda r: replace(r, is_stale=False, unfinished="full" if r.is_replaying else "")
-        )
+
+        def finished(release: Release) -> Release:
+            # A rebuild cannot stand in for a `full` that has yet to read its archive.
+            unfinished = "full" if release.is_replaying else ""
+            return replace(fills.after_a_dump(release), is_stale=False, unfinished=unfinished)
+
+        release = self.update(finished)
         self._reporter.heartbeat.ended = "finished"
         self._reporter.beat(self._counts)
         dumps.forget(state, (note for note in dumps.notes(state) if note.turn < release.turn))

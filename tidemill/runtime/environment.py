@@ -7,6 +7,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path, PurePath
@@ -18,8 +19,9 @@ from packaging.utils import canonicalize_name
 from tidemill import plugins
 from tidemill.connectors.files.parts import kind_of
 from tidemill.connectors.files.paths import Entry, is_url
-from tidemill.model.errors import InputError
+from tidemill.model.errors import InputError, TidemillError
 from tidemill.model.job import Job
+from tidemill.model.settings import expand
 
 FOLDER = "tidemill-env"
 """What the engine must unpack it as, and put on PYTHONPATH."""
@@ -42,7 +44,7 @@ def pack(job: Job, store: str, extras: Iterable[str]) -> Path:
     if entry := plugins.installed("store").get(store.partition("://")[0]):
         modules |= {entry.module.partition(".")[0]} - {"tidemill"}
     owners = metadata.packages_distributions()
-    wanted = [Requirement(f"tidemill[{','.join(set(extras))}]")]
+    wanted = [Requirement(f"tidemill[{','.join({*extras, *_extras_of_outputs(job)})}]")]
     wanted += [Requirement(name) for module in modules for name in owners.get(module, ())]
 
     startup = STARTUP.format(version=sys.version_info[:2], python=PYTHON)
@@ -58,6 +60,15 @@ def extras_for(files: Sequence[Entry]) -> list[str]:
     """Name the extras of Tidemill that a task needs to read these files."""
     remote = ["hdfs" for file in files if is_url(file.path)]
     return [*remote, *{"avro", "parquet"}.intersection(map(_kind, files))]
+
+
+def _extras_of_outputs(job: Job) -> Iterator[str]:
+    yield from ("redis" for table in job.tables.values() if "redis" in table.sinks.values())
+    for options in (route.options for route in job.routes.values()):
+        with suppress(TidemillError):  # only the nodes may know the URL: then `requires` serves
+            url = expand(options.url) if options.url.startswith("${") else options.url
+            yield from (plugins.sink_for(url), url.partition("://")[0].partition("+")[0])
+        yield from ["avro"] * (options.format == "avro")
 
 
 def _kind(file: Entry) -> str:

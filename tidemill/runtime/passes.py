@@ -17,7 +17,7 @@ from tidemill.model.errors import (
     TidemillError,
 )
 from tidemill.model.times import AHEAD_MS, is_future
-from tidemill.runtime import building, guards, trial
+from tidemill.runtime import building, guards, sending, trial
 from tidemill.runtime.driver import Driver
 from tidemill.runtime.dump import Dump
 from tidemill.runtime.naming import Given
@@ -45,6 +45,8 @@ class Flags(NamedTuple):
     again: bool = False
     mend: bool = False
     """As a rebuild does. `verify --repair` asks for it."""
+    sends: bool = True
+    """False for `verify --repair`, which goes on to the receivers itself."""
 
 
 NO_FLAGS = Flags()
@@ -56,7 +58,9 @@ def full(driver: Driver, inputs: Given, flags: Flags = NO_FLAGS) -> Counter[str]
         return load(driver, origins, flags)
 
 
-def rebuild(driver: Driver, again: bool = False, mend: bool = True) -> Counter[str]:
+def rebuild(
+    driver: Driver, again: bool = False, mend: bool = True, sends: bool = True
+) -> Counter[str]:
     """Make all derived state again from the mirrors."""
     state = driver.state
     if not (stored := state.stored()):
@@ -64,9 +68,9 @@ def rebuild(driver: Driver, again: bool = False, mend: bool = True) -> Counter[s
     releases.check_mirrors(stored, state.ours)
     with Dump(driver, "rebuild", [], again) as dump:
         _try_logic(dump, state.floors())
-        return building.build(
-            dump, dump.take_effect(lambda r: releases.following(r, state.ours)), mend
-        )
+        release = dump.take_effect(lambda stored: releases.following(stored, state.ours))
+        counts = building.build(dump, release, mend)
+    return counts + sending.settle(driver) if sends else counts
 
 
 def load(driver: Driver, origins: Sequence[Origin], flags: Flags) -> Counter[str]:
@@ -74,9 +78,10 @@ def load(driver: Driver, origins: Sequence[Origin], flags: Flags) -> Counter[str
     is_live = any(isinstance(origin, Live) for origin in origins)
     with Dump(driver, "full", identity, flags.again, is_live) as dump:
         try:
-            return _Full(dump, origins, flags).run()
+            counts = _Full(dump, origins, flags).run()
         except StepError as error:
             raise StepError(f"{_place(driver, origins, error)}{error}") from error.__cause__
+    return counts + sending.settle(driver) if flags.sends else counts
 
 
 class _Full:
@@ -202,7 +207,7 @@ class _Full:
         tasks = [
             Count(source.name, *edges, upstream.name, stamps, rewinds)
             for source, upstream in self._loaded.values()
-            for edges in dump.ranges(source.name)
+            for edges in dump.driver.ranges(source.name)
         ]
         counts += dump.do("count", tasks)
         repeated = {name for name in stamps if counts[f"read:{name}"] > counts[f"keys:{name}"]}
@@ -278,7 +283,7 @@ class _Full:
             Prune(source, *edges, stamp)
             for source, stamp, name in loaded
             if counts[f"old:{name}"]
-            for edges in dump.ranges(source) + dump.index_ranges(source)
+            for edges in dump.driver.ranges(source) + dump.index_ranges(source)
         ]
         dump.do("prune", tasks)
         letters.remove(

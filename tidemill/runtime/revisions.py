@@ -15,7 +15,7 @@ from tidemill.model.records import pack
 from tidemill.model.settings import Tuning
 from tidemill.model.times import now_ms
 from tidemill.runtime.work import Files, files_of, unpacked
-from tidemill.state import owners, releases
+from tidemill.state import fills, owners, releases
 from tidemill.state.layout import FILES, SCRATCH
 from tidemill.state.state import State
 from tidemill.state.values import Release, Revision
@@ -74,6 +74,7 @@ def take_over(
             for other, logic in release.rolled_back.items()
             if other != id and logic != release.logic
         }
+        release = fills.without_the_unknown(release, state.job)
         return replace(release, revisions=known[:KEPT], replicated=list(copies), rolled_back=left)
 
     release = state.update(change)

@@ -17,7 +17,7 @@ from tidemill.model.job import Job
 from tidemill.model.settings import Tuning
 from tidemill.runtime.stream.reader import Reader
 from tidemill.runtime.stream.readers import Readers
-from tidemill.runtime.tasks import mend
+from tidemill.runtime.tasks import mend, sending
 from tidemill.runtime.tasks.checks import CheckRoots, CheckRows
 from tidemill.runtime.tasks.events import Expire, Fire, Redo, Replay, Survey
 from tidemill.runtime.tasks.load import Compare, Load
@@ -49,7 +49,17 @@ Mending = (
     | mend.SweepWindows
     | mend.SweepLate
 )
-_decode_task = msgspec.json.Decoder(Loading | Building | Mending | CheckRoots | CheckRows).decode
+Sending = (
+    sending.SweepReceiver
+    | sending.SendRange
+    | sending.SendOutbox
+    | sending.FillReplica
+    | sending.MeasureDecimals
+    | sending.Export
+)
+_decode_task = msgspec.json.Decoder(
+    Loading | Building | Mending | Sending | CheckRoots | CheckRows
+).decode
 
 
 class Session:
@@ -66,7 +76,11 @@ class Session:
         self._stack = ExitStack()
         self.store = self._stack.enter_context(open_store(work.store))
         self.writer = self._stack.enter_context(
-            closing(Writer(self.job, self.store, self.tuning, quiet_until=work.quiet_until))
+            closing(
+                Writer(
+                    self.job, self.store, self.tuning, quiet_until=work.quiet_until, is_dump=True
+                )
+            )
         )
         state = State(self.job, self.store)
         self._status = TaskStatus(state, work.attempt, work.run)

@@ -11,6 +11,7 @@ from tidemill.state.keys import HASH, REST, Cell, Keyspace, Parts
 from tidemill.state.values import (
     LETTERS,
     Alert,
+    Call,
     Difference,
     Drift,
     DumpNote,
@@ -24,6 +25,8 @@ from tidemill.state.values import (
     Plan,
     Release,
     Report,
+    Round,
+    Sending,
     Stall,
     Trace,
     TraceRequest,
@@ -66,7 +69,7 @@ SPLIT = b"split"
 TIMER_CELL = Parts(shard=1, root=REST)
 """Names a timer's cell. Only a rule on absence has a root."""
 OWED = Parts(since_ns=8, nonce=8)
-"""Names a fan-out by the time of the oldest change that it serves."""
+"""Names a fan-out, or a key in an outbox, by the time of the oldest change that it serves."""
 DATED = Parts(end=8, row=REST)
 """Names a row of a variable or a rule by the end of its window."""
 LOG = Parts(partition=1, since=6, nonce=6)
@@ -94,6 +97,16 @@ THRESHOLD = Keyspace[bytes](b"h", rule=HASH, key=REST)
 """A cell for each time (8) from which a threshold holds."""
 OUTBOX = Keyspace(b"x", Cell(b"alert", Alert), receiver=HASH, end=8, id=REST)
 """An alert that the receiver has yet to take."""
+UNSENT = Keyspace[bytes](b"u", route=HASH, round=4, row=REST)
+"""An empty cell for each time since which a receiver is `OWED` a look at this row."""
+ROUND = Keyspace(b"round/", Cell(b"round", Round), route=REST)
+"""Which `UNSENT` keys are in use: those of this round, and of the one before."""
+SENT = Keyspace[bytes](b"y", route=HASH, row=REST)
+"""A `TICKETED` cell with a digest of the row as it was sent. A `?` follows until it is taken."""
+CALL = Keyspace(b"call/", Cell(b"call", Call), route=HASH, sender=REST)
+"""A call to a receiver whose end is not known yet."""
+SENDING = Keyspace(b"sending/", Cell(b"sending", Sending), route=REST)
+"""While a command fills a receiver, the streams leave that to it."""
 LATEST = Keyspace[bytes](b"latest")
 """An empty cell for each step of time (8) in which some event arrived."""
 RECENT = Keyspace[bytes](b"recent/", table=REST)

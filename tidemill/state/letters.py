@@ -8,7 +8,7 @@ from tidemill.state.cells import floor_for
 from tidemill.state.keys import after
 from tidemill.state.layout import LETTER, STAMP
 from tidemill.state.state import State
-from tidemill.state.values import GroupLetter, Letter, RecordLetter, letter_id
+from tidemill.state.values import GroupLetter, Letter, RecordLetter, SendLetter, letter_id
 
 RECOUNT_S = 1
 
@@ -31,6 +31,13 @@ class DeadLetters:
                 raise error
             self._held += 1
         self._state.save(LETTER, {row: letter})
+
+    def add_rejected(self, letters: Iterable[SendLetter]) -> None:
+        """These need no room, since a receiver must never stop its table."""
+        self._state.save(LETTER, {LETTER.join(each.id): each for each in letters})
+
+    def rejected(self, route: str) -> Iterator[SendLetter]:
+        return (each for each in self if isinstance(each, SendLetter) and each.route == route)
 
     def __iter__(self) -> Iterator[Letter]:
         return (letter for _, letter in self._state.load(LETTER))
@@ -63,4 +70,4 @@ class DeadLetters:
             floor = floor_for(STAMP.join(0, letter.version), floors.get(letter.source, b""))
             return letter.version > floor[STAMP.version]
 
-        return sum(not is_staged(letter) for letter in self)
+        return sum(not (is_staged(each) or isinstance(each, SendLetter)) for each in self)

@@ -1,5 +1,6 @@
 """An output row as text that any HBase client can read. docs/stores.md gives the encoding."""
 
+import base64
 import re
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -61,6 +62,20 @@ class RowCodec:
         if not 0 < len(text) <= MAX_KEY_BYTES:
             raise InputError(f"a row key takes 1 to {MAX_KEY_BYTES} bytes, not {len(text)}")
         return text
+
+    def id(self, row: bytes) -> bytes:
+        """Spell a row key for a receiver: without its salt, and as text."""
+        row = row[len(SALT % 0) :] if self.table.salt else row
+        return base64.urlsafe_b64encode(row) if bytes in self.table.key.classes else row
+
+    def row_of(self, id: bytes) -> bytes | None:
+        """Undo `id`. Return None if no row of the table could have it."""
+        with suppress(InputError, ValueError):
+            text = base64.urlsafe_b64decode(id) if bytes in self.table.key.classes else id
+            packed = self.packed(SALT % 0 + text if self.table.salt else text, self.table.key)
+            if packed and self.id(row := self.key(packed)) == id:
+                return row
+        return None
 
     def root(self, row: bytes) -> bytes | None:
         """Return the packed key of the root that a row key names, if it can name one."""

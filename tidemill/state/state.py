@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from tidemill.model.errors import StoreError, TakenOver
 from tidemill.model.job import Job
-from tidemill.state import format1, layout, owners, releases
+from tidemill.state import fills, format1, layout, owners, releases
 from tidemill.state.cells import ShardFloors
 from tidemill.state.keys import Cell, KeyPart, Keyspace, after
 from tidemill.state.values import Release, TraceRequest
@@ -150,10 +150,15 @@ class State:
         def joined(stored: Release) -> Release:
             self.check(stored)
             owners.take(self.job, self.store, self.stored())
-            return replace(stored, shapes=self.ours.shapes)
+            return fills.without_the_unknown(replace(stored, shapes=self.ours.shapes), self.job)
 
         self.update(joined)
         return self.view()
+
+    def leave(self) -> None:
+        """As a writer ends. Receivers that its job lacks have not heard of its rows."""
+        if fills.without_the_unknown(release := self.release(), self.job) != release:
+            self.update(lambda stored: fills.without_the_unknown(stored, self.job))
 
     def claim_as_scratch(self) -> None:
         """What is written to such a store goes to no sink."""

@@ -92,6 +92,41 @@ class Shape(msgspec.Struct, frozen=True):
     """If many roots make each row, a digest of how."""
 
 
+class Fill(msgspec.Struct, frozen=True):
+    """How one receiver stands with its table, apart from the keys in its outbox."""
+
+    identity: str
+    """What the receiver calls itself. Another means that it was made again."""
+    salt: int
+    """Goes into the digests of what it was sent, so that a new one makes them void."""
+    turn: int = 0
+    """Raised whenever rows may have passed the outbox by. A fill counts only in its own turn."""
+    is_owed: bool = True
+    is_whole: bool = False
+    """A fill has ended since it was new, lost its rows, or was left out of the job."""
+
+
+class Round(msgspec.Struct, frozen=True):
+    """The part of a receiver's outbox that takes new keys."""
+
+    number: int = 0
+    since: int = 0
+
+
+class Call(msgspec.Struct, frozen=True):
+    """The rows that a sender is writing to a receiver. None between its calls."""
+
+    since: int
+    rows: list[bytes]
+
+
+class Sending(msgspec.Struct, frozen=True):
+    """What a command that waits for a receiver says, once a second."""
+
+    seen: int
+    error: str = ""
+
+
 class Release(msgspec.Struct, frozen=True):
     """Everything that a `full`, a `rebuild` or a `publish` changes, so that one write does it."""
 
@@ -123,6 +158,8 @@ class Release(msgspec.Struct, frozen=True):
     """Totals and `newest` tables that lack members, and so are not written until a rebuild."""
     replicated: list[str] = []
     """The tables whose replicas have been getting every write."""
+    fills: dict[str, Fill] = {}
+    """By the id of a route, once its receiver has been reached."""
     floors: dict[str, bytes] = {}
     """The stamp of each source's snapshot, or of each `SOURCE@UPSTREAM` if it has several."""
     snapshots: dict[str, SnapshotMark] = {}
@@ -289,7 +326,9 @@ class Heartbeat(msgspec.Struct):
     dropping: str = ""
     """Why nothing that it has read of late reaches a table, if that is so."""
     troubles: list[str] = []
-    """What it cannot read just now, and keeps trying to."""
+    """What it cannot read or send just now, and keeps trying to."""
+    routes: list[str] = []
+    """The ids of those whose outboxes it puts keys in."""
 
     @property
     def is_alive(self) -> bool:
@@ -408,6 +447,19 @@ class GroupLetter(Letter, frozen=True, tag="GroupLetter"):
         return letter_id("row", self.table, self.key)
 
 
+class SendLetter(Letter, frozen=True, tag="SendLetter"):
+    """A row that a receiver has rejected. It keeps what it had under that key."""
+
+    route: str
+    row: bytes
+    budget: int
+    """The error budget at the time. These letters never stop a table, but do make it unhealthy."""
+
+    @property
+    def id(self) -> str:
+        return letter_id("send", self.route, self.row)
+
+
 class TraceRequest(msgspec.Struct, frozen=True):
     """Which records `tidemill trace` wants to see, and until when."""
 
@@ -441,4 +493,4 @@ class Trace(msgspec.Struct):
     error: str = ""
 
 
-LETTERS: Any = MessageLetter | RecordLetter | PatchLetter | RootLetter | GroupLetter
+LETTERS: Any = MessageLetter | RecordLetter | PatchLetter | RootLetter | GroupLetter | SendLetter

@@ -5,6 +5,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any, Self
 
+import msgspec
+
 from tidemill import plugins
 from tidemill.core.asynchronous import Loop
 from tidemill.core.events.firing import Firing
@@ -17,7 +19,9 @@ from tidemill.model.records import Record
 from tidemill.model.schemas import SourceSchema
 from tidemill.model.settings import Tuning
 from tidemill.model.times import END_OF_TIME
+from tidemill.state import outbox
 from tidemill.state.rows import RowCodec
+from tidemill.stores import Cells
 from tidemill.stores.memory import MemoryStore
 
 
@@ -58,6 +62,7 @@ class Sandbox:
         self._writer = Writer(self._job, self._store, Tuning())
         self._writer.state.claim_as_scratch()
         self._offsets = count(1)
+        self._sent: dict[str, dict[bytes, Cells]] = {}
         self._apply(self._change(name, row, None) for name in rows for row in rows[name])
 
     def upsert(self, source: str, *rows: Mapping[str, Any]) -> None:
@@ -88,6 +93,26 @@ class Sandbox:
         schema = self._job.table(table)
         records = RowCodec(schema).export(self._store)
         return sorted(records, key=lambda record: [record[field] for field in schema.key.fields])
+
+    def sent(self, receiver: str) -> dict[str, Record | None]:
+        """Return, by id, what a receiver would have been sent since this was last asked.
+
+        That is each row that has changed, or None if it has gone; or each alert. Nothing is sent.
+        """
+        if receiver not in self._job.receivers:
+            raise InputError(unknown("receiver", receiver, self._job.receivers))
+        if not (route := self._job.routes.get(receiver)):
+            alerts = dict(outbox.waiting(self._writer.state, receiver))
+            self._writer.state.delete(self._writer.state.get(alerts))
+            return {alert.id: msgspec.structs.asdict(alert) for alert in alerts.values()}
+        codec, before = RowCodec(route.table), self._sent.get(receiver, {})
+        pages = self._store.pages(route.table.name)
+        self._sent[receiver] = now = {row: cells for page in pages for row, cells in page.items()}
+        return {
+            codec.id(row).decode(): codec.record(row, now[row]) if row in now else None
+            for row in sorted(before | now)
+            if before.get(row) != now.get(row)
+        }
 
     def close(self) -> None:
         """Clean the executors up."""

@@ -11,6 +11,7 @@ from typing import IO, cast
 import msgspec
 
 from tidemill.connectors.files.delimited import Delimited
+from tidemill.connectors.files.exports import ENDINGS, ExportedCsv
 from tidemill.connectors.files.jsonl import JsonLines, TextLines
 from tidemill.connectors.files.paths import open_file
 from tidemill.connectors.files.reader import FileReader
@@ -99,6 +100,8 @@ def read_part(source: SourceSchema, part: Part) -> Iterator[FileReader]:
             reader = JsonLines(file, fields, part.start, part.stop)
         elif part.kind == "lines":
             reader = TextLines(file, source, part.start, part.stop)
+        elif unzipped(part.path).name.endswith(ENDINGS["csv"]):
+            reader = ExportedCsv(file, fields)
         else:
             reader = Delimited(file, source, fields, bool(SPARKS_PART.search(part.path)))
         try:

@@ -3,8 +3,9 @@
 import getpass
 import io
 import os
+import shutil
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, cast
 from urllib.parse import urlsplit
 
 from tidemill.model.errors import InputError
@@ -48,6 +49,45 @@ def open_file(path: str) -> IO[bytes]:
         return Path(path).open("rb")
     system, path = hdfs(path)
     return io.BufferedReader(system.open(path, cache_type="none"), 4 << 20)
+
+
+def create_file(path: str) -> IO[bytes]:
+    if not is_url(path):
+        return Path(path).open("wb")
+    system, path = hdfs(path)
+    return cast(IO[bytes], system.open(path, "wb"))
+
+
+def make_folder(path: str) -> None:
+    if is_url(path):
+        system, path = hdfs(path)
+        system.mkdir(path)
+    else:
+        Path(path).mkdir(parents=True)
+
+
+def remove(path: str) -> None:
+    """A file, or a folder with all that it holds."""
+    if is_url(path):
+        system, path = hdfs(path)
+        system.rm(path, recursive=True)
+    elif Path(path).is_dir():
+        shutil.rmtree(path)
+    else:
+        Path(path).unlink()
+
+
+def rename(old: str, new: str) -> None:
+    """In one step. Nothing but an empty folder may stand in the way."""
+    if not is_url(old):
+        Path(old).rename(new)
+        return
+    (system, old), new = hdfs(old), hdfs(new)[1]
+    if system.exists(new):  # HDFS would move it inside
+        system.rm(new, recursive=False)
+    system.mv(old, new)
+    if system.exists(old):  # HDFS only answers false
+        raise OSError(f"HDFS did not rename {old}")
 
 
 def hdfs(url: str) -> tuple[Any, str]:

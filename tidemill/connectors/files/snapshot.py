@@ -90,6 +90,11 @@ class Snapshot:
 
     def manifest(self) -> dict[str, int]:
         """Return the number of rows that each source should have, as far as the folder says."""
+        counted, sources = self._counted(), self._job.inputs.values()
+        renamed = {s.name: counted[s.upstream] for s in sources if s.upstream in counted}
+        return renamed | counted
+
+    def _counted(self) -> dict[str, int]:
         try:
             return msgspec.json.decode(
                 self._folder.read("_counts.json") or b"{}", type=dict[str, int]
@@ -121,6 +126,10 @@ class Snapshot:
             others = {each.upstream.lower() for each in self._job.inputs.values()} - names
             named = ((entry, set(stems(entry.name.lower()))) for _, entry in tables)
             found += [e for e, its in named if its & names and not its & others and e not in found]
+        if not found and names & {name.lower() for name in self._counted()}:
+            parts = [entry for name, entry in tables if name.startswith("part-")]
+            if parts and len(parts) == len(tables):  # as `export` writes one table
+                return parts
         if not found:
             raise InputError(f"{self._folder.path}: {unknown('file', source.name, dict(tables))}")
         if len(found) > 1 and not (source.is_event or source.gathers_tables):

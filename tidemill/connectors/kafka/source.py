@@ -12,6 +12,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import msgspec
 from confluent_kafka import (
     OFFSET_BEGINNING,
     OFFSET_END,
@@ -24,11 +25,13 @@ from confluent_kafka import (
 from confluent_kafka.admin import AdminClient, ConfigResource  # type: ignore[attr-defined]
 from pydantic import BaseModel
 
+from tidemill.connectors.kafka.changelog import HEADER, REGISTRY, Header
 from tidemill.connectors.kafka.tombstones import Tombstones
 from tidemill.core.feed import Batch, Feed
 from tidemill.core.source import Source
 from tidemill.formats import debezium
-from tidemill.formats.message import Message
+from tidemill.formats.json import decode_json
+from tidemill.formats.message import Message, RowChange, published
 from tidemill.model.errors import InputError
 from tidemill.model.times import now_ms
 from tidemill.state.layout import OFFSETS, TOPIC_ID
@@ -37,7 +40,6 @@ WAIT_S = 15
 IDLE_S = 0.1
 IDS_S = 5
 RELOAD = "Run `tidemill full` on a new snapshot, then `tidemill stream --from-start`"
-REGISTRY = "schema.registry.url", "schema.registry.basic.auth.user.info"
 NEW_KEY = "__debezium.newkey"
 DEFAULTS = {
     "session.timeout.ms": 10_000,  # how long a killed reader keeps its partitions
@@ -134,7 +136,7 @@ class KafkaFeed(Feed):
             self._check_ids()
         if (first := self._consumer.poll(IDLE_S)) is None:  # a tombstone is falsy
             return None if self.input.until_idle and self._is_at_end() else Batch([])
-        messages, reached = [], {}
+        messages, reached = list[Message | RowChange](), {}
         for each in first, *self._consumer.consume(limit - 1, 0):
             error, partition = each.error(), (each.topic() or "", each.partition() or 0)
             if error and error.code() != KafkaError._PARTITION_EOF:
@@ -149,6 +151,9 @@ class KafkaFeed(Feed):
             elif error:
                 messages += self._tombstones.release(partition)
                 reached[partition] = offset  # past any transaction markers
+            elif (headers := each.headers()) and (header := dict(headers).get(HEADER)):
+                messages.append(self._of_changelog(each, partition, header))
+                reached[partition] = offset + 1
             else:
                 messages += self._tombstones.take(
                     partition, self._message(each, partition), each.key()
@@ -176,6 +181,29 @@ class KafkaFeed(Feed):
         return Message(
             data, f"{name}@{offset}", offset, origin or partition[:1], time_ms, name, key
         )
+
+    def _of_changelog(
+        self, each: Any, partition: tuple[str, int], header: Any
+    ) -> Message | RowChange:
+        """Read a row that another job has sent. Its source is named as its table or the topic."""
+        name, value = "{}[{}]".format(*partition), each.value()
+        data, place = self._as_json(value or b"null"), f"{name}@{each.offset()}"
+        message = Message(data, place, each.offset(), partition[:1], each.timestamp()[1], name)
+        try:
+            about = msgspec.json.decode(header, type=Header)
+            row = decode_json(data) if value else about.key
+        except (InputError, ValueError):
+            return message  # which the decoder will refuse
+        if self._decoder.event_sources(message.origin) or not isinstance(row, dict):
+            return message
+        sources = self._state.job.captured_by(self.input.upstream)
+        table = about.table if any(s.name_for(about.table) for s in sources) else partition[0]
+        if value and value[0]:  # in Avro, a JSON field is text already
+            ours = (source.types.items() for source in sources if source.name_for(table))
+            for field in {field for types in ours for field, kind in types if kind.is_nested}:
+                if isinstance(row.get(field), str):  # or it would be parsed again
+                    row[field] = msgspec.json.encode(row[field]).decode()
+        return published(table, row, not value, about.ticket, place, name)
 
     def _as_json(self, data: bytes) -> bytes:
         if data[0] or len(data) < 5:  # Avro begins with a zero, and the id of its schema

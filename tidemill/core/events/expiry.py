@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from msgspec.structs import replace
 
+from tidemill.core.delivery import sent_rows
 from tidemill.core.events.intake import keeps, step
 from tidemill.core.groups import tree_prefix
 from tidemill.core.writer import Writer
@@ -133,6 +134,11 @@ def delete_rows(writer: Writer, table: Table) -> Iterator[None]:
         if old := [row for row, time in times.items() if time < horizon]:
             writer.propagate(writer.write(table, {row: {} for row in old}, state.ticket()))
         yield
+    # A run that was killed may have removed rows, and not told of them. The scan cannot show that.
+    for route in (state.job.routes[name] for name in table.send if horizon and table.expiry):
+        for rows in sent_rows(state, route):
+            writer.tell_receivers(table, rows - state.store.get(table.name, rows).keys())
+            yield
 
 
 def _tidy(writer: Writer, horizons: Mapping[str, int], before: int) -> Iterator[None]:

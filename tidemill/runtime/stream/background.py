@@ -1,4 +1,4 @@
-"""What a worker does besides applying changes: fan-outs, polls, windows, expiry and alerts."""
+"""What a worker does besides applying changes: fan-outs, polls, windows, expiry and sending."""
 
 import queue
 from collections.abc import Callable, Iterable
@@ -11,7 +11,8 @@ from tidemill.runtime.threads import settle, start_thread
 
 TICK_S = 0.5
 
-Routine = Callable[[int | None], Iterable[float | None]]
+Rests = Iterable[float | None]
+Routine = Callable[[int | None], Rests]
 """Takes None, or at the end of an input the time up to which that was read.
 
 It yields wherever it may be stopped: None, or the seconds to rest before it is called again.

@@ -3,6 +3,7 @@
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, Self
 
@@ -13,20 +14,21 @@ from tidemill.core.feed import Feed, Input
 from tidemill.core.writer import Writer
 from tidemill.model import change
 from tidemill.model.change import Change, Position
-from tidemill.model.errors import WrongArgument, unknown
+from tidemill.model.errors import StoreError, TakenOver, WrongArgument, unknown
 from tidemill.model.job import Job
 from tidemill.model.schemas import SourceSchema
 from tidemill.model.settings import Tuning
 from tidemill.model.times import now_ms
 from tidemill.model.upstreams import Upstream
 from tidemill.runtime.pool import ProcessPool
+from tidemill.runtime.stream.alerts import AlertSender
 from tidemill.runtime.stream.audit import Audit
-from tidemill.runtime.stream.background import BackgroundJob
+from tidemill.runtime.stream.background import BackgroundJob, Rests
 from tidemill.runtime.stream.buffer import Buffer
 from tidemill.runtime.stream.dispatch import HOT, Dispatcher
 from tidemill.runtime.stream.drops import Drops
 from tidemill.runtime.stream.polls import Poller
-from tidemill.runtime.stream.sender import Sender
+from tidemill.runtime.stream.rows import RowSender
 from tidemill.runtime.stream.timekeeper import Timekeeper
 from tidemill.runtime.threads import start_thread
 from tidemill.runtime.watchdog import Watchdog
@@ -59,10 +61,11 @@ class Worker:
         self._dispatcher = Dispatcher(job, self._tuning)
         self._era = self._state.join().release.era
         self.heartbeat = _heartbeat or Heartbeat(input=OWN_INPUT)
+        self.heartbeat.routes = [route.id for route in job.routes.values()]
         self.all_counts: list[Counter[str]] = []
         self.input_counts: list[Counter[str]] = []
         """Those of the feed, and of the threads that apply its changes."""
-        self.inputs: list[Feed | Poller | Audit] = []
+        self.inputs: list[Feed | Poller | Audit | RowSender] = []
         """Its heartbeat tells of their `trouble`."""
         self.drops = Drops(self._state, job.upstreams[self.heartbeat.upstream])
         self._watchdog = Watchdog(self._state, self._tuning.stall_s)
@@ -165,6 +168,9 @@ class Worker:
         if self._pool:
             self._pool.close()
         self._watchdog.close()
+        if not self._buffer.error or isinstance(self._buffer.error, TakenOver):
+            with suppress(StoreError):  # a receiver may have been added while this one wrote
+                self._state.leave()
         failure = self._buffer.error
         self._reporter.end(ending(failure) if failure else self.heartbeat.ended or "finished")
         if failure:
@@ -214,7 +220,7 @@ class Worker:
 
     def _start_background(self) -> Iterator[BackgroundJob]:
         """Yield the jobs that workers divide by shard, in the order in which they must finish."""
-        job, jobs = self._job, list[tuple[Callable[..., Iterable[None]], Callable[[], None]]]()
+        job, jobs = self._job, list[tuple[Callable[..., Rests], Callable[[], None]]]()
         for source in filter(lambda each: each.options.poll, job.inputs.values()):
             self.inputs.append(poller := Poller(writer := self._writer(), source))
             jobs.append((poller.run, writer.close))
@@ -222,9 +228,15 @@ class Worker:
             jobs.append((Timekeeper(writer := self._writer()).fire, writer.close))
             jobs.append((Timekeeper(writer := self._writer()).expire, writer.close))
         for name in job.receivers:
-            sender = Sender(context := Context(job, self._state.store, self._tuning), name)
+            context = Context(job, self._state.store, self._tuning)
+            context.state.pin(self._era)
             self.all_counts.append(context.counts)
-            jobs.append((sender.run, sender.close))
+            if route := job.routes.get(name):
+                self.inputs.append(rows := RowSender(context, route))
+                jobs.append((rows.run, rows.close))
+            else:
+                alerts = AlertSender(context, name)
+                jobs.append((alerts.run, alerts.close))
         if any(source.is_sharded for source in job.captured.values()):
             yield BackgroundJob(self._forget_clashes, lambda: None, self._buffer.fail)
         if jobs:
@@ -241,7 +253,7 @@ class Worker:
         self._shards = share(self._state, self.heartbeat.id, self._job.shards)
         return ()
 
-    def _on_shards(self, run: Callable[..., Iterable[None]], end: int | None) -> Iterable[None]:
+    def _on_shards(self, run: Callable[..., Rests], end: int | None) -> Rests:
         """At the end of an input it does all that is due, whoever's shard that is."""
         return run(range(self._job.shards) if end else self._shards, end)
 

@@ -15,6 +15,7 @@ function tiles(status) {
   const hits = status.cache_hits == null ? "" : `, ${Math.round(100 * status.cache_hits)}% cache hits`;
   const last = status.verified, wrong = last ? last.wrong - last.repaired : 0;
   const unsent = sum(Object.values(status.unsent_alerts));
+  const rows = sum(Object.values(status.receivers).map(({ backlog }) => backlog));
   const since = status.versions[0] ? `version ${status.versions[0].id}` : "no version yet";
   const records = sum(Object.values(status.sources).map(({ rate }) => rate));
   return html("div", { class: "tiles" },
@@ -22,7 +23,7 @@ function tiles(status) {
     tile("Records a second", number(records), `${number(status.rows_rate)} rows${hits}`),
     tile("Workers", `${alive.length}`, since),
     tile("Dead letters", number(status.dead_letters), "records passed by", status.dead_letters ? "warn" : ""),
-    tile("Waiting", number(status.fanouts + unsent), `${status.fanouts} fan-outs, ${number(unsent)} alerts`),
+    tile("Waiting", number(status.fanouts + unsent + rows), `${status.fanouts} fan-outs, ${number(unsent)} alerts, ${number(rows)} rows`),
     tile("Last verify", last ? `${number(wrong)} wrong` : "–", last ? time(last.time) : "never run", last ? (wrong ? "bad" : "good") : ""),
   );
 }
@@ -34,6 +35,18 @@ function dump({ command, stage, is_running, done, read, written, refusal }) {
     html("p", {}, pill(is_running ? "running" : "stopped", is_running ? "good" : "bad"),
       ` ${Math.round(100 * done)}% of this pass's tasks are done. ${number(read)} records read, ${number(written)} rows written.`),
   );
+}
+
+function receivers({ receivers, workers }) {
+  const troubles = workers.flatMap((worker) => worker.troubles);
+  const state = (name, each) => {
+    if (each.is_filling) return pill("being filled", "warn");
+    const isFailing = each.problems.length || troubles.some((text) => text.startsWith(`the receiver ${name}:`));
+    return isFailing ? pill("failing", "bad") : pill("following", "good");
+  };
+  const rows = Object.entries(receivers).map(([name, each]) =>
+    [code(name), code(each.table), state(name, each), number(each.backlog), tight(span(each.lag_s)), number(each.rejected)]);
+  return rows.length ? card("Receivers", table(["Receiver", "Table", "State", "Backlog", "Lag", "Rejected"], rows, "")) : null;
 }
 
 export async function overview(status) {
@@ -56,6 +69,7 @@ export async function overview(status) {
       card("Lag", chart(samples, [{ field: "lag_s", tone: "good" }], span)),
       card(legend, chart(samples, throughput, number)),
     ),
+    receivers(status),
     html("div", { class: "pair" },
       card("Partitions", table(["Partition", "Position", "Lag"], partitions, "No stream has run.")),
       card("Workers", table(["Process", "State", "Buffer", "Hot keys"], workers, "No worker has reported.")),

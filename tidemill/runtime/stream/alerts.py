@@ -6,10 +6,9 @@ from collections.abc import Collection, Iterable
 
 import msgspec
 
-from tidemill import plugins
 from tidemill.core.context import Context
-from tidemill.core.sink import Sink, Update
-from tidemill.model.settings import expand, without_secrets
+from tidemill.core.sink import Sink, Update, open_receiver
+from tidemill.model.settings import without_secrets
 from tidemill.state.layout import OUTBOX
 from tidemill.state.outbox import waiting
 from tidemill.state.values import Alert
@@ -23,7 +22,7 @@ LONGEST_REST_S = 30
 log = logging.getLogger("tidemill")
 
 
-class Sender:
+class AlertSender:
     """Empties one receiver's part of the outbox."""
 
     def __init__(self, context: Context, name: str) -> None:
@@ -65,11 +64,7 @@ class Sender:
     def _send(self, alert: Alert) -> str | None:
         """Return what went wrong, if anything."""
         try:
-            if not self._sink:
-                scheme = expand(self._spec.url).partition("://")[0]
-                # Any other scheme is taken for one of SQLAlchemy's.
-                name = scheme if scheme in plugins.installed("sink") else "sql"
-                self._sink = plugins.load("sink", name)(name, self._spec, self._state, self._tuning)
+            self._sink = self._sink or open_receiver(self._spec, self._state, self._tuning)
             record = msgspec.structs.asdict(alert)
             self._sink.write([Update(alert.id.encode(), {"id": alert.id}, record, 0, {})])
         except Exception as error:

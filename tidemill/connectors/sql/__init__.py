@@ -1,0 +1,1 @@
+"""Any database that SQLAlchemy knows: a polled query, and a receiver of rows or alerts."""

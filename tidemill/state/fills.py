@@ -1,0 +1,27 @@
+"""Which receivers have to be compared with their whole table."""
+
+from msgspec.structs import replace
+
+from tidemill.model.job import Job
+from tidemill.state.values import Fill, Release
+
+
+def after_a_dump(release: Release) -> Release:
+    """It has written rows without putting their keys in the outboxes."""
+    return with_fills(release, {id: _owed(fill) for id, fill in release.fills.items()})
+
+
+def without_the_unknown(release: Release, job: Job) -> Release:
+    """This job writes rows and tells only its own receivers. Any other is no longer whole."""
+    others = release.fills.keys() - {route.id for route in job.routes.values()}
+    return with_fills(
+        release, {id: replace(_owed(release.fills[id]), is_whole=False) for id in others}
+    )
+
+
+def with_fills(release: Release, fills: dict[str, Fill]) -> Release:
+    return replace(release, fills=release.fills | fills)
+
+
+def _owed(fill: Fill) -> Fill:
+    return replace(fill, turn=fill.turn + 1, is_owed=True)
