@@ -13,6 +13,7 @@ from decimal import Decimal
 
 import fastavro
 import pytest
+from confluent_kafka.admin import ConfigResource
 
 from scripts.servers import kafka, opensearch, postgres
 from tests.support.helpers import (
@@ -119,6 +120,37 @@ def test_a_column_that_would_round_is_refused(tmp_path, embedded, opened, kind, 
         full(job, embedded, write(tmp_path / "rows", t_csv="id,d\n1,1.25\n"), "0")
 
 
+@pytest.mark.parametrize(
+    ("kind", "columns", "message"),
+    [
+        ("postgresql", "id text primary key, n real", r"copied\.n would lose digits"),
+        ("postgresql", "id char(9) primary key, n bigint", "would lose letter case or last spaces"),
+        ("postgresql", "id uuid primary key, n bigint", r"copied\.id would lose its spelling"),
+        ("postgresql", "id text primary key, n date", "is of type date"),
+        ("mysql", "id varchar(9) primary key, n bigint unique", "could overwrite another"),
+    ],
+)
+def test_a_table_that_does_not_fit_is_refused(tmp_path, embedded, opened, kind, columns, message):
+    (held := opened(kind)).db(f"create table copied ({columns})")
+    named = {"url": held.url, "table": "copied"}
+    job = sending_copy(tmp_path / "job", {"id": "str", "n": "int"}, db=named)
+    with pytest.raises(TidemillError, match=message):
+        full(job, embedded, write(tmp_path / "rows", t_csv="id,n\na,1\n"), "0")
+
+
+def test_a_topic_is_made_compacted_and_filled_again_after_a_purge(tmp_path, embedded, opened):
+    (topic := opened("kafka")).lose()
+    job = sending_copy(tmp_path / "job", {"id": "int"}, changes=topic.url)
+    rows = write(tmp_path / "rows", t_csv="id\n1\n2\n")
+    full(job, embedded, rows, "0")
+    [asked] = topic.admin.describe_configs([ConfigResource("topic", topic.name)]).values()
+    assert asked.result()["cleanup.policy"].value == "compact"
+    topic.purge()
+    assert topic.rows() == {}
+    assert full(job, embedded, rows, "0")["rows sent"] == 2
+    assert sorted(topic.rows()) == [1, 2]
+
+
 @pytest.mark.parametrize("format", ["json", "avro"])
 def test_another_job_reads_the_changelog(tmp_path, embedded, opened, format):
     """The registry is a stand-in."""
@@ -220,7 +252,7 @@ def test_each_ends_right_after_kills_pauses_outages_and_a_racing_dump(tmp_path, 
             time.sleep(60)
             problems = status(job, hbase).problems
             services("start", name)
-            assert problems
+            assert any(f"the receiver {name}" in problem for problem in problems), problems
         kinds["postgresql"].db.reconnect()
         done.set()
         trading.result()

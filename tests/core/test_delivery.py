@@ -85,7 +85,7 @@ def test_a_receiver_that_is_added_or_emptied_is_filled_beside_the_stream(
         run("publish", job := sending_catalog(tmp_path / "job", db=copy.url), "--store", embedded)
         append(log, (event.debezium() for event in history.events[700:]))
         eventually(lambda: copy.rows() == history.after)
-        copy.lose()
+        copy.db("delete from catalog")
         eventually(lambda: copy.rows() == history.after)
         eventually(lambda: not status(job, embedded).problems)
         assert not status(job, embedded).needs_rebuild
@@ -119,12 +119,20 @@ def test_one_that_is_down_holds_up_nothing(tmp_path, embedded, copy, rows):
         assert values(far) == values(copy)
 
 
-def test_a_backlog_keeps_few_cells_for_a_key(embedded, job):
+def test_a_backlog_stops_the_rounds_and_keeps_few_cells_for_a_key(embedded, job, monkeypatch):
+    monkeypatch.setattr(outbox, "ROUND_MS", -1)  # so that each round is overdue
     with driver(job, embedded) as each:
         keys = outbox.KeyOutbox(each.state, "route")
         for _ in range(50):
+            keys.next_round()
             keys.add([b"1", b"2"])
-        assert [len(cells) for page in keys.pages(9) for cells in page.values()] == [2, 2]
+        [page] = keys.pages(9)
+        assert len(page) == 4 and max(map(len, page.values())) == 2
+        keys.remove(page)
+        keys.next_round()
+        keys.add([b"1"])
+        [later] = keys.pages(9)
+        assert len(later) == 1 and min(later) > max(page)
 
 
 def test_a_call_that_lands_late_and_is_never_heard_of(
@@ -189,6 +197,18 @@ def test_someone_elses_rows_are_not_removed_unasked(embedded, copy, job, rows):
     assert values(copy) == {1: 1, 2: 2, 3: 3} and not status(job, embedded).problems
 
 
+def test_nor_are_they_when_a_variable_leads_elsewhere(tmp_path, embedded, copy, rows, monkeypatch):
+    job = sending_copy(tmp_path / "job", FIELDS, db="sqlite:///${PLACE}")
+    monkeypatch.setenv("PLACE", str(tmp_path / "ours.db"))
+    full(job, embedded, rows, "0")
+    copy.db("create table out (id bigint primary key, n bigint)")
+    copy.db("insert into out values (7, 7)")
+    monkeypatch.setenv("PLACE", copy.url.removeprefix("sqlite:///"))
+    with pytest.raises(TidemillError, match="never sent and out lacks, such as '7'"):
+        full(job, embedded, rows, "0")
+    assert values(copy) == {7: 7}
+
+
 def test_a_new_field_gets_a_column(tmp_path, embedded, copy, job, rows):
     full(job, embedded, rows, "0")
     sending_copy(job, FIELDS | {"more": "str"}, db=copy.url)
@@ -213,11 +233,16 @@ def test_totals_and_variables_are_sent_too(tmp_path, embedded, copy):
 
 def test_a_password_stays_out_of_the_log_and_the_status(tmp_path, embedded, rows, monkeypatch):
     monkeypatch.setenv("SECRET", "hunter2")
-    job = sending_copy(tmp_path / "job", FIELDS, db="nosuch://me:${SECRET}@host/db")
-    done = run("full", job, "--store", embedded, "--input", rows, "--as-of", 0, status=1)
-    shown = run("status", job, "--store", embedded, "--json", status=1).stdout
-    assert "not to nosuch" in done.stderr and "not to nosuch" in shown
-    assert "hunter2" not in done.stderr + shown
+    job = sending_copy(tmp_path / "job", FIELDS, db="postgresql://me:${SECRET}@host/db")
+
+    def tell_all(sink):
+        raise TidemillError(f"cannot reach {sink.url}")
+
+    monkeypatch.setattr(SqlSink, "open", tell_all)
+    with pytest.raises(TidemillError) as caught:
+        full(job, embedded, rows, "0")
+    for text in str(caught.value), status(job, embedded).problems[0]:
+        assert "cannot reach" in text and "hunter2" not in text
 
 
 def test_a_sandbox_shows_what_would_be_sent(copy, job):

@@ -218,7 +218,9 @@ def test_in_redis_an_older_write_never_replaces_a_newer(copied):
     copy = copy_of(job, job.tables["catalog"])
     copy.replace({b"stray": old}, 2)
     (store := MemoryStore()).put("catalog", {b"other": new, b"still": new})
-    copy.fill(store, 4)
+    copy.begin_fill()
+    list(copy.fill(store, b"", None, 4))
+    copy.end_fill()
     copy.replace({b"kept": new, b"gone": {}}, 2_000_000_000_004)
     copy.replace({b"kept": {}, b"gone": old, b"other": old}, 2_000_000_000_002)
     assert copy.scan(b"", None, 9) == {b"kept": new, b"other": old, b"still": new}

@@ -6,9 +6,10 @@ import uuid
 from contextlib import closing
 
 import requests
-from confluent_kafka import Consumer, TopicPartition
+from confluent_kafka import OFFSET_BEGINNING, OFFSET_END, Consumer, TopicPartition
+from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource
 
-from tests.support.helpers import catalog_with
+from tests.support.helpers import catalog_with, eventually
 from tests.support.upstream import BROKER, MARIADB, MYSQL_8, POSTGRES, Topic, database
 
 EVERY_TYPE = {"id": "str", "n": "int", "f": "float", "d": "decimal", "cents": "decimal(2)"}
@@ -82,7 +83,7 @@ class CompactedTopic(Topic):
         settings = BROKER | {"group.id": self.name, "enable.partition.eof": True}
         with closing(Consumer(settings)) as reader:
             left, last = set(reader.list_topics(self.name, 30).topics[self.name].partitions), {}
-            reader.assign([TopicPartition(self.name, number, 0) for number in left])
+            reader.assign([TopicPartition(self.name, number, OFFSET_BEGINNING) for number in left])
             while left:
                 if (message := reader.poll(30)).error():
                     left.discard(message.partition())
@@ -96,6 +97,17 @@ class CompactedTopic(Topic):
 
     def lose(self, table=None):
         self.admin.delete_topics([self.name])[self.name].result()
+
+    def purge(self):
+        """Kafka deletes records only from a topic whose policy allows it."""
+        policy = ConfigEntry(
+            "cleanup.policy", "delete", incremental_operation=AlterConfigOpType.SET
+        )
+        altered = ConfigResource("topic", self.name, incremental_configs=[policy])
+        self.admin.incremental_alter_configs([altered])[altered].result()
+        numbers = self.admin.list_topics(self.name, 30).topics[self.name].partitions
+        ends = [TopicPartition(self.name, number, OFFSET_END) for number in numbers]
+        eventually(lambda: not any(e.exception() for e in self.admin.delete_records(ends).values()))
 
     def close(self):
         self.admin = self.producer = None

@@ -1,4 +1,8 @@
-"""An index of OpenSearch or Elasticsearch. A document's version is its ticket."""
+"""An index of OpenSearch or Elasticsearch. A document's version is its ticket.
+
+It speaks HTTP itself. Six calls are needed, which the two products share, and each one's client is
+for that product alone.
+"""
 
 import base64
 import re
@@ -27,7 +31,7 @@ SPELLING = "opensearch://HOST:PORT/INDEX, or opensearch+https://USER:${PASSWORD}
 FIELD_TYPES = {int: "long", float: "double", Decimal: "double", bool: "boolean", bytes: "binary"}
 FIELD_TYPES |= {date: "date", datetime: "date"}
 TEXT = {"type": "text", "fields": {"keyword": {"type": "keyword", "ignore_above": 256}}}
-MAY_PASS = 404, 408, 409, 429
+RETRYABLE = 404, 408, 409, 429
 
 _encode = msgspec.json.encode
 
@@ -106,9 +110,9 @@ class SearchIndex(Sink):
         self._connection.close()
 
     def _create(self) -> None:
-        """Ours would override the mapping of a template."""
+        """Give it our mapping only if no template supplies one, which ours would override."""
         template = None
-        with suppress(TidemillError):  # it takes a right over the whole cluster
+        with suppress(TidemillError):  # this needs a privilege that the user may lack
             template = self._call("POST", f"/_index_template/_simulate_index/{self._index}")
         is_mapped = template and template.get("template", {}).get("mappings")
         try:
@@ -173,5 +177,5 @@ def _reason(error: Any) -> str:
 def _failure(status: int, error: Any) -> Exception:
     """A conflict of versions may pass: the next try has a higher ticket."""
     is_blocked = isinstance(error, dict) and _is_about_the_index(error)
-    kind = ConnectionError if status in MAY_PASS or status >= 500 or is_blocked else TidemillError
+    kind = ConnectionError if status in RETRYABLE or status >= 500 or is_blocked else TidemillError
     return kind(f"it answered {status}, {_reason(error)}")

@@ -35,8 +35,12 @@ from tidemill.stores import Cells
 PAGE_ROWS, PROBED_ROWS = 2000, 20
 FRESH_S = 20
 """Rows that were read longer ago are not sent. A search index remembers a delete for 60 s."""
-NO_ROW, UNTAKEN, UNKNOWN = b"", b"?", b"unknown?"
-"""The digest of no row; what follows a digest until the receiver has taken it; and no digest."""
+NO_ROW = b""
+"""The digest of a row that is deleted."""
+UNTAKEN = b"?"
+"""Follows a digest until the receiver has acknowledged the row."""
+UNKNOWN = b"unknown" + UNTAKEN
+"""Stands for the digest when nobody knows what the receiver has."""
 
 
 def sent_rows(
@@ -49,7 +53,11 @@ def sent_rows(
 
 
 class Delivery:
-    """One thread's way to one receiver. It connects when first needed, and after each failure."""
+    """Sends a table's current rows to one receiver, and skips those whose digest is unchanged.
+
+    A stream's workers, a dump's tasks and `verify` each have their own, and may race. It belongs to
+    one thread, and connects when first needed and after each failure.
+    """
 
     def __init__(self, context: Context, route: Route) -> None:
         self.context, self.state, self.route = context, context.state, route
@@ -93,6 +101,10 @@ class Delivery:
         self.send({key[UNSENT.row] for key in page})
         self.outbox.remove(page)
 
+    def drain(self) -> None:
+        for page in self.outbox.pages(PAGE_ROWS):
+            self.send_page(page)
+
     def mend(self, ids: Collection[bytes]) -> None:
         """Send what the table has under some of the receiver's ids, whatever the digests say."""
         rows = {id: self.codec.row_of(id) for id in ids}
@@ -102,26 +114,35 @@ class Delivery:
             with self.sink() as sink:
                 sink.write([Update(id, {}, None, ticket, {}) for id in foreign])
 
-    def has_lost_rows(self, fill: Fill) -> bool:
-        """Ask for the next few rows that it has taken. If it lacks only some, send those again."""
-        state, start, salt = self.state, self._prefix, self._salt(fill)
+    def sent_ids(self, ids: Collection[bytes]) -> set[bytes]:
+        """Return those of a receiver's ids under which this store has sent a row."""
+        keys = {self._prefix + row: id for id in ids if (row := self.codec.row_of(id))}
+        return {keys[key] for key in self.state.get(keys)}
+
+    def probe(self, fill: Fill) -> bool:
+        """Ask the receiver for the next few rows that it has taken, and resend any that it lacks.
+
+        Return False if it lacks over half of them. Then no digest can be trusted.
+        """
+        state, start, seed = self.state, self._prefix, self._seed(fill)
         page = state.scan(start + self._probed, after(start), PROBED_ROWS)
         self._probed = max(page)[SENT.row] + b"\0" if len(page) == PROBED_ROWS else b""
         found = state.store.get(self._table, [key[SENT.row] for key in page])
-        rows = [r for r in found if [*page[start + r].values()] == [_digest(salt, found[r])]]
+        rows = [r for r in found if [*page[start + r].values()] == [_digest(seed, found[r])]]
         with self.sink() as sink:
             ids = sink.missing([self._update(row, {}, 0) for row in rows]) if rows else set()
         keys = [start + row for row in rows if self.codec.id(row) in ids]
         now = state.get(keys) if keys else {}  # another sender may just have deleted some
         lost = [key[SENT.row] for key in keys if now.get(key) == page[key]]
-        if lost and 2 * len(lost) <= len(rows):
+        is_trusted = 2 * len(lost) <= len(rows)
+        if lost and is_trusted:
             self.send(lost, by_force=True)
-        return 2 * len(lost) > len(rows)
+        return is_trusted
 
     def recover(self) -> None:
         """Have rows sent again whose sender failed or died before it could look again."""
         for rows in self._calls.abandoned():
-            self._doubt(rows)
+            self._mark_unknown(rows)
 
     def close(self) -> None:
         self._disconnect()
@@ -141,32 +162,34 @@ class Delivery:
         due: float,
         by_force: bool = False,
     ) -> dict[bytes, str]:
+        """Steps 2 to 4 of the protocol. `found` has the rows as they were read under `ticket`."""
         sent, view = self.state.get_with_view([self._prefix + row for row in rows])
-        salt, digests = self._salt(view.release.fills[self.route.id]), {}
+        seed, digests = self._seed(view.release.fills[self.route.id]), {}
         for row in rows:
-            digest = _digest(salt, found[row]) if row in found else NO_ROW
+            digest = _digest(seed, found[row]) if row in found else NO_ROW
             had = list(sent.get(self._prefix + row, {}).values())
-            if by_force or had != [digest] * bool(digest):
+            is_unchanged = had == [digest] if digest else not had
+            if by_force or not is_unchanged:
                 digests[row] = digest
         if not digests:
             return {}
-        with self._calls.of(list(digests)):
+        with self._calls.in_flight(list(digests)):
             # Before sending, or a crash could leave a digest of what the receiver no longer has.
-            self._note(ticket, {row: digest + UNTAKEN for row, digest in digests.items()})
+            self._store_digests(ticket, {row: digest + UNTAKEN for row, digest in digests.items()})
             self._forget_untaken(sent, digests, ticket)
             rejected = self._write({row: found.get(row, {}) for row in digests}, ticket, due)
             taken = {row: digest for row, digest in digests.items() if row not in rejected}
-            self._note(ticket, taken)
+            self._store_digests(ticket, taken)
             self._look_again(taken, found, ticket)
-        self._file(rejected, sent, taken)
+        self._update_letters(rejected, sent, taken)
         self.context.counts["rows sent"] += len(taken)
         return rejected
 
-    def _salt(self, fill: Fill) -> bytes:
+    def _seed(self, fill: Fill) -> bytes:
         """A new field changes what is sent, even where it is null and so has no cell."""
-        return pack((fill.salt, [(n, kind.name) for n, kind in self.route.table.types.items()]))
+        return pack((fill.seed, [(n, kind.name) for n, kind in self.route.table.types.items()]))
 
-    def _note(self, ticket: int, digests: Mapping[bytes, bytes]) -> None:
+    def _store_digests(self, ticket: int, digests: Mapping[bytes, bytes]) -> None:
         name = TICKETED.join(b"", ticket)
         self.state.put({self._prefix + row: {name: digest} for row, digest in digests.items()})
 
@@ -206,19 +229,19 @@ class Delivery:
             if names := [n for n in cells if n < ours or (n == ours and not digest)]:
                 outdated[key] = names
         if doubted:
-            self._doubt(doubted)
+            self._mark_unknown(doubted)
         self.outbox.add(changed)
         state.delete(outdated)
 
-    def _doubt(self, rows: Collection[bytes]) -> None:
+    def _mark_unknown(self, rows: Collection[bytes]) -> None:
         """Nobody knows what the receiver has under these keys, so they will be sent again."""
-        self._note(self.state.ticket(), dict.fromkeys(rows, UNKNOWN))
+        self._store_digests(self.state.ticket(), dict.fromkeys(rows, UNKNOWN))
         self.outbox.add(rows)
 
     def _forget_untaken(
         self, sent: Mapping[bytes, Cells], rows: Collection[bytes], ticket: int
     ) -> None:
-        """Ours stands for them now. Each failure would otherwise leave another cell."""
+        """Delete the older untaken digests, or each failure would leave another cell."""
         ours, old = TICKETED.join(b"", ticket), {}
         for key in sent.keys() & {self._prefix + row for row in rows} if sent else ():
             if names := [name for name in _untaken(sent[key]) if name < ours]:
@@ -226,7 +249,7 @@ class Delivery:
         if old:
             self.state.delete(old)
 
-    def _file(
+    def _update_letters(
         self, rejected: Mapping[bytes, str], sent: Mapping[bytes, Cells], taken: Collection[bytes]
     ) -> None:
         """Keep the dead letters. Only a row that was untaken before can have one."""
@@ -245,9 +268,9 @@ def _untaken(cells: Cells) -> list[bytes]:
     return [name for name, digest in cells.items() if digest.endswith(UNTAKEN)]
 
 
-def _digest(salt: bytes, cells: Cells) -> bytes:
+def _digest(seed: bytes, cells: Cells) -> bytes:
     """It ends in a letter of its own, so that no digest looks untaken."""
-    return hashlib.blake2b(salt + pack(sorted(cells.items())), digest_size=12).digest() + b"."
+    return hashlib.blake2b(seed + pack(sorted(cells.items())), digest_size=12).digest() + b"."
 
 
 def _text(row: bytes) -> str:

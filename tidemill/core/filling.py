@@ -1,4 +1,4 @@
-"""Bring a whole receiver level with its table: when it is new, has lost rows, or after a dump.
+"""Make a whole receiver equal to its table: when it is new, has lost rows, or after a dump.
 
 A fill goes through every key, and sends only what differs from the digests. So one that is cut
 short loses little by starting again.
@@ -18,21 +18,26 @@ from tidemill.state.heartbeat import DUMP, heartbeats
 from tidemill.state.state import State
 from tidemill.state.values import Fill, Release
 
-MOST_STRANGERS = 100_000
+MOST_EXTRA_ROWS = 100_000
 Held = dict[bytes, Record | None]
 
 
-def check(delivery: Delivery, takes_over: bool = False) -> Fill:
-    """Reach the receiver, and return how it stands. One that has lost its rows is owed them."""
+def prepare(delivery: Delivery, allow_extra_rows: bool = False) -> Fill:
+    """Make the receiver if it is missing, and return how it stands.
+
+    One that is new, is in another place than before, or has lost its rows, is owed a fill.
+    """
     state, id = delivery.state, delivery.route.id
     known = state.view().release.fills.get(id)
     delivery.recover()
-    if not (known or takes_over):
-        _refuse_strangers(delivery)
+    if not (known or allow_extra_rows):  # before `prepare`, which may add columns to it
+        _refuse_extra_rows(delivery, None)
     with delivery.sink() as sink:
         identity = sink.prepare()
-    if known and known.identity == identity and not delivery.has_lost_rows(known):
+    if known and known.identity == identity and delivery.probe(known):
         return known
+    if known and known.identity != identity and not allow_extra_rows:
+        _refuse_extra_rows(delivery, known)
     new = Fill(identity, state.ticket())
 
     def renew(release: Release) -> Release:
@@ -56,12 +61,13 @@ def check_writers(state: State, route: Route) -> None:
 def sweep(delivery: Delivery) -> Iterator[None]:
     """Remove the rows that it has and the table lacks, as after it was restored from a backup."""
     for page in held_pages(delivery):
-        if ids := _strangers(delivery, page):
+        if ids := _extra_ids(delivery, page):
             delivery.mend(ids)
         yield
 
 
 def send_range(delivery: Delivery, start: bytes = b"", stop: bytes | None = None) -> Iterator[None]:
+    """Send the deletes, and then the changed rows, of a range of keys. Yields after each page."""
     store, table = delivery.state.store, delivery.route.table.name
     for rows in sent_rows(delivery.state, delivery.route, start, stop):
         if gone := rows - store.get(table, rows).keys():
@@ -95,23 +101,25 @@ def held_pages(delivery: Delivery) -> Iterator[Held]:
         yield page
 
 
-def _strangers(delivery: Delivery, page: Held) -> set[bytes]:
+def _extra_ids(delivery: Delivery, page: Held) -> set[bytes]:
     rows = {id: delivery.codec.row_of(id) for id, record in page.items() if record is not None}
     found = delivery.state.store.get(delivery.route.table.name, [*filter(None, rows.values())])
     return {id for id, row in rows.items() if row not in found}
 
 
-def _refuse_strangers(delivery: Delivery) -> None:
-    """A slip in a URL must not empty someone else's index or table."""
-    strangers: set[bytes] = set()
+def _refuse_extra_rows(delivery: Delivery, known: Fill | None) -> None:
+    """A mistake in a URL, or in its variables, must not empty someone else's index or table."""
+    extra: set[bytes] = set()
     for page in held_pages(delivery):
-        strangers -= page.keys()
-        strangers |= _strangers(delivery, page)
-        if len(strangers) > MOST_STRANGERS:
+        extra -= page.keys()
+        extra |= _extra_ids(delivery, page)
+        if len(extra) > MOST_EXTRA_ROWS:
             break
     route = delivery.route
-    if strangers and route.id not in delivery.state.release().fills:
-        example = min(strangers).decode(errors="backslashreplace")
+    extra -= delivery.sent_ids(extra)  # whose deletes are on their way
+    is_unclaimed = delivery.state.release().fills.get(route.id) == known  # by another sender
+    if extra and is_unclaimed:
+        example = min(extra).decode(errors="backslashreplace")
         raise ReceiverError(
             f"the receiver {route.receiver} has rows that this store never sent and "
             f"{route.table.name} lacks, such as {example!r}. If it is the right place, `tidemill "

@@ -72,11 +72,14 @@ class Sink:
         raise NotImplementedError
 
     def prepare(self) -> str:
-        """Make the index, topic or table if it is missing. Return what changes if it is remade."""
+        """Make the index, topic or table if it is missing.
+
+        Return an id, such as the index's UUID, that differs once it is made again or elsewhere.
+        """
         return ""
 
     def held(self) -> Iterator[tuple[bytes, Record | None]] | None:
-        """Yield each id that it holds with its row, or None if it cannot be read.
+        """Return each id that it holds, with its row. Return None if it cannot be read.
 
         An id may come again, as in a log: the last counts, and None stands for a delete.
         """

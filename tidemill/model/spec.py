@@ -238,7 +238,7 @@ class ReceiverSpec(Options):
     to: Names = Field([], description="For mail: the recipients.")
     subject: str = Field("{rule}: {key}", description="For mail: the subject.")
     table: Name | None = Field(
-        None, description="For a database: the table. By default the sender's name, or `alerts`."
+        None, description="For a database: the table. By default that which is sent, or `alerts`."
     )
     format: Literal["json", "avro"] = Field(
         "json", description="For rows in Kafka: `json` or `avro`."

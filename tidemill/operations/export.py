@@ -13,7 +13,7 @@ from tidemill.core.meter import labelled
 from tidemill.model.errors import TidemillError
 from tidemill.model.schemas import Table
 from tidemill.runtime.driver import Driver, absolute
-from tidemill.runtime.tasks.sending import Export, MeasureDecimals
+from tidemill.runtime.tasks.export import Export, MeasureDecimals
 
 
 def export(driver: Driver, table: Table, format: str, output: str) -> Counter[str]:

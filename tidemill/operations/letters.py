@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from tidemill.core import filling
-from tidemill.core.delivery import PAGE_ROWS, Delivery
+from tidemill.core.delivery import Delivery
 from tidemill.core.events.firing import Firing
 from tidemill.core.groups import regroup
 from tidemill.core.writer import Writer
@@ -70,9 +70,9 @@ def _send_replayed(writer: Writer) -> Iterator[str]:
     for route in () if peers(state) else state.job.routes.values():
         with closing(Delivery(writer.context, route)) as delivery:
             try:
-                for page in delivery.outbox.pages(PAGE_ROWS):
-                    filling.check(delivery)
-                    delivery.send_page(page)
+                if next(delivery.outbox.pages(1), None):
+                    filling.prepare(delivery)
+                    delivery.drain()
             except ReceiverError as error:
                 yield str(error)
 

@@ -12,7 +12,6 @@ from tidemill.state.layout import SENDING, UNSENT
 from tidemill.state.letters import DeadLetters
 from tidemill.state.outbox import KeyOutbox, oldest_ms
 from tidemill.state.state import State
-from tidemill.state.values import LOST_MS
 
 MOST_PAGES, PAGE_ROWS = 10, 1000
 
@@ -38,7 +37,7 @@ def receiver_status(
     lag_s = max(0, now - min((since for _, since in keys), default=now)) / 1000
     release, letters = state.release(), list(DeadLetters(state).rejected(route.id))
     fill, command = release.fills.get(route.id), SENDING.cell.of(state.row(SENDING.join(route.id)))
-    is_attended = bool(command and command.seen > now - LOST_MS)
+    is_attended = bool(command and command.is_alive)
     is_owed, who = not fill or fill.is_owed, f"the receiver {route.receiver}"
 
     def problems() -> Iterator[str]:

@@ -65,10 +65,10 @@ class _Comparison:
                 wrong = self._look(like=wrong)
         left = wrong
         if repair:
-            fill = filling.check(self._delivery, takes_over=True)
+            fill = filling.prepare(self._delivery, allow_extra_rows=True)
             for page in self._scratch.pages(wrong, size=PAGE_ROWS):
                 self._delivery.mend([_difference(cells).row for cells in page.values()])
-            self._level(fill)
+            self._finish_sending(fill)
             if self._scratch.scan(wrong, b"", None, 1):
                 left = self._look(like=wrong)
         for page in self._scratch.pages(wrong):
@@ -78,7 +78,7 @@ class _Comparison:
                 report(_difference(cells), name not in still)
         return counts
 
-    def _level(self, fill: Fill) -> None:
+    def _finish_sending(self, fill: Fill) -> None:
         """Leave it owed nothing, so that `status` agrees."""
         delivery = self._delivery
         if fill.is_owed:
@@ -86,8 +86,8 @@ class _Comparison:
             for _ in filling.send_range(delivery):
                 self._check_stop()
             filling.end(delivery.state, delivery.route, fill)
-        for page in () if peers(delivery.state) else delivery.outbox.pages(PAGE_ROWS):
-            delivery.send_page(page)
+        if not peers(delivery.state):
+            delivery.drain()
 
     def _look(self, like: str = "") -> str:
         """Return the scratch table of the differences: all, or those that are as in `like`."""

@@ -74,7 +74,7 @@ def take_over(
             for other, logic in release.rolled_back.items()
             if other != id and logic != release.logic
         }
-        release = fills.without_the_unknown(release, state.job)
+        release = fills.owed_unless_in(release, state.job)
         return replace(release, revisions=known[:KEPT], replicated=list(copies), rolled_back=left)
 
     release = state.update(change)

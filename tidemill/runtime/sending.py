@@ -49,6 +49,8 @@ def after_stream(driver: Driver) -> Counter[str]:
 
 
 class _Settling:
+    """Runs rounds of tasks on the container, until no receiver is owed a fill or has a backlog."""
+
     def __init__(self, driver: Driver, deliveries: list[Delivery]) -> None:
         self._driver, self._state = driver, driver.state
         self._waiting = {each.route.receiver: each for each in deliveries}
@@ -93,7 +95,9 @@ class _Settling:
     def _say(self, seen: int) -> None:
         routes, waiting = self._state.job.routes.items(), dict(self._waiting)
         said = {
-            SENDING.join(route.id): Sending(seen * (name in waiting), self._errors.get(name, ""))
+            SENDING.join(route.id): Sending(
+                seen if name in waiting else 0, self._errors.get(name, "")
+            )
             for name, route in routes
         }
         self._state.save(SENDING, said)
@@ -102,13 +106,13 @@ class _Settling:
         """Return the tasks that a receiver needs now. Stop waiting for one that needs nothing."""
         delivery, tasks = self._waiting[name], list[Task]()
         try:
-            if (fill := filling.check(delivery)).is_owed:
+            if (fill := filling.prepare(delivery)).is_owed:
                 filling.check_writers(self._state, delivery.route)
         except ReceiverError as error:
             self._fail(name, str(error), error.is_lasting)
             return None
         if fill.is_owed:
-            tasks += [SweepReceiver(name)] * (not fill.is_whole)
+            tasks += [] if fill.is_whole else [SweepReceiver(name)]
             tasks += (SendRange(name, *e) for e in self._driver.table_ranges(delivery.route.table))
         elif not (backlog := self._backlog(delivery)):
             del self._waiting[name]

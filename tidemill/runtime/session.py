@@ -17,7 +17,7 @@ from tidemill.model.job import Job
 from tidemill.model.settings import Tuning
 from tidemill.runtime.stream.reader import Reader
 from tidemill.runtime.stream.readers import Readers
-from tidemill.runtime.tasks import mend, sending
+from tidemill.runtime.tasks import export, mend, sending
 from tidemill.runtime.tasks.checks import CheckRoots, CheckRows
 from tidemill.runtime.tasks.events import Expire, Fire, Redo, Replay, Survey
 from tidemill.runtime.tasks.load import Compare, Load
@@ -49,16 +49,10 @@ Mending = (
     | mend.SweepWindows
     | mend.SweepLate
 )
-Sending = (
-    sending.SweepReceiver
-    | sending.SendRange
-    | sending.SendOutbox
-    | sending.FillReplica
-    | sending.MeasureDecimals
-    | sending.Export
-)
+Sending = sending.SweepReceiver | sending.SendRange | sending.SendOutbox | sending.FillReplica
+Exporting = export.MeasureDecimals | export.Export
 _decode_task = msgspec.json.Decoder(
-    Loading | Building | Mending | Sending | CheckRoots | CheckRows
+    Loading | Building | Mending | Sending | Exporting | CheckRoots | CheckRows
 ).decode
 
 

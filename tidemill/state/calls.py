@@ -4,7 +4,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from tidemill.model.errors import StoreError
+from tidemill.model.errors import ReceiverError, StoreError
 from tidemill.model.times import now_ms
 from tidemill.state.layout import CALL
 from tidemill.state.state import State
@@ -22,11 +22,16 @@ class Calls:
         self._state, self._route, self._row = state, route, b""
 
     @contextmanager
-    def of(self, rows: list[bytes]) -> Iterator[None]:
+    def in_flight(self, rows: list[bytes]) -> Iterator[None]:
         """If the block fails, the note stays, and the next call gets a row of its own."""
         row, self._row = self._row or CALL.join(self._route, uuid.uuid4().hex), b""
         self._state.save(CALL, {row: Call(now_ms(), rows)})
-        yield
+        try:
+            yield
+        except ReceiverError:
+            # A long call may have outlived its note, and its last part may be yet to land.
+            self._state.save(CALL, {row: Call(now_ms(), rows)})
+            raise
         self._state.save(CALL, {row: Call(now_ms(), [])})
         self._row = row
 

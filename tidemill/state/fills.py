@@ -11,8 +11,8 @@ def after_a_dump(release: Release) -> Release:
     return with_fills(release, {id: _owed(fill) for id, fill in release.fills.items()})
 
 
-def without_the_unknown(release: Release, job: Job) -> Release:
-    """This job writes rows and tells only its own receivers. Any other is no longer whole."""
+def owed_unless_in(release: Release, job: Job) -> Release:
+    """A job fills only the outboxes of its own receivers, so any other is owed a fill."""
     others = release.fills.keys() - {route.id for route in job.routes.values()}
     return with_fills(
         release, {id: replace(_owed(release.fills[id]), is_whole=False) for id in others}

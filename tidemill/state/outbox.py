@@ -2,6 +2,7 @@
 
 import os
 import time
+import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from tidemill.model.times import now_ms
@@ -28,6 +29,10 @@ def oldest_ms(cells: Cells) -> int:
     return int.from_bytes(min(cells)[OWED.since_ns]) // 1_000_000
 
 
+def of_shards(page: Mapping[bytes, Cells], shards: Collection[int], of: int) -> dict[bytes, Cells]:
+    return {key: c for key, c in page.items() if zlib.crc32(key[UNSENT.row]) % of in shards}
+
+
 class KeyOutbox:
     """One route's keys. Each addition is a cell of its own, so a sender removes only what it saw.
 
@@ -42,17 +47,20 @@ class KeyOutbox:
 
     def add(self, rows: Collection[bytes]) -> None:
         """Call it after the rows are written."""
+        if not rows:
+            return
         state, round = self._state, self._round or self._read_round()
         outdated: dict[bytes, list[bytes]] = {}
         name = OWED.join(time.time_ns(), os.urandom(8))
-        while rows:
+        while True:
             start = UNSENT.join(self._route, round.number)
             keys = [start + row for row in rows]
             if now_ms() > round.since + 2 * ROUND_MS:
                 # There is a backlog, so collapse repeats. The oldest stays, to tell the lag.
                 outdated |= {key: sorted(cells)[1:] for key, cells in state.get(keys).items()}
             state.put({key: {name: b""} for key in keys})
-            if round == (round := self._read_round()):
+            used, round = round, self._read_round()
+            if used == round:
                 break
             outdated |= {key: [*outdated.get(key, ()), name] for key in keys}  # it may be closed
         if outdated := {key: names for key, names in outdated.items() if names}:
@@ -68,8 +76,8 @@ class KeyOutbox:
     def next_round(self) -> None:
         """Begin one if it is due, and may be."""
         state, round = self._state, self._read_round()
-        edges = (UNSENT.join(self._route, round.number - back) for back in (1, 0))
-        if now_ms() > round.since + ROUND_MS and not state.scan(next(edges), next(edges), 1):
+        older = UNSENT.join(self._route, round.number - 1), UNSENT.join(self._route, round.number)
+        if now_ms() > round.since + ROUND_MS and not state.scan(*older, 1):
             old = ROUND.cell.encode(round) if round.number else None
             new = ROUND.cell.encode(Round(round.number + 1, now_ms()))
             state.store.swap(state.table, ROUND.join(self._route), ROUND.cell.name, old, new)

@@ -150,15 +150,15 @@ class State:
         def joined(stored: Release) -> Release:
             self.check(stored)
             owners.take(self.job, self.store, self.stored())
-            return fills.without_the_unknown(replace(stored, shapes=self.ours.shapes), self.job)
+            return fills.owed_unless_in(replace(stored, shapes=self.ours.shapes), self.job)
 
         self.update(joined)
         return self.view()
 
     def leave(self) -> None:
         """As a writer ends. Receivers that its job lacks have not heard of its rows."""
-        if fills.without_the_unknown(release := self.release(), self.job) != release:
-            self.update(lambda stored: fills.without_the_unknown(stored, self.job))
+        if fills.owed_unless_in(release := self.release(), self.job) != release:
+            self.update(lambda stored: fills.owed_unless_in(stored, self.job))
 
     def claim_as_scratch(self) -> None:
         """What is written to such a store goes to no sink."""

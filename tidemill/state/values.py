@@ -97,7 +97,7 @@ class Fill(msgspec.Struct, frozen=True):
 
     identity: str
     """What the receiver calls itself. Another means that it was made again."""
-    salt: int
+    seed: int
     """Goes into the digests of what it was sent, so that a new one makes them void."""
     turn: int = 0
     """Raised whenever rows may have passed the outbox by. A fill counts only in its own turn."""
@@ -114,7 +114,7 @@ class Round(msgspec.Struct, frozen=True):
 
 
 class Call(msgspec.Struct, frozen=True):
-    """The rows that a sender is writing to a receiver. None between its calls."""
+    """The rows that a sender is writing to a receiver. Between its calls, `rows` is empty."""
 
     since: int
     rows: list[bytes]
@@ -125,6 +125,10 @@ class Sending(msgspec.Struct, frozen=True):
 
     seen: int
     error: str = ""
+
+    @property
+    def is_alive(self) -> bool:
+        return self.seen > now_ms() - LOST_MS
 
 
 class Release(msgspec.Struct, frozen=True):
@@ -328,7 +332,7 @@ class Heartbeat(msgspec.Struct):
     troubles: list[str] = []
     """What it cannot read or send just now, and keeps trying to."""
     routes: list[str] = []
-    """The ids of those whose outboxes it puts keys in."""
+    """The ids of the routes whose outboxes this worker puts keys in."""
 
     @property
     def is_alive(self) -> bool:

@@ -88,7 +88,7 @@ class ExportedCsv(FileReader):
         self._lines.start_row()
         values, bare = row
         return [
-            None if is_bare and not text else text[text[:1] == "'" and bool(FORMULA.match(text)) :]
+            None if is_bare and not text else _unguarded(text)
             for text, is_bare in zip(values, bare or [True] * len(values), strict=True)
         ]
 
@@ -152,3 +152,8 @@ def _write_parquet(
             yield len(records)
         if batches:
             writer.write_table(pa.Table.from_batches(batches))
+
+
+def _unguarded(text: str) -> str:
+    """Take off the apostrophe that kept a spreadsheet from running it."""
+    return text.removeprefix("'") if FORMULA.match(text) else text

@@ -15,7 +15,12 @@ from confluent_kafka import (
     TopicCollection,
     TopicPartition,
 )
-from confluent_kafka.admin import AdminClient, ConfigResource, NewTopic  # type: ignore[attr-defined]
+from confluent_kafka.admin import (  # type: ignore[attr-defined]
+    AdminClient,
+    ConfigResource,
+    NewTopic,
+    OffsetSpec,
+)
 
 from tidemill.core.sink import Update
 from tidemill.model.errors import InputError, Rejected, TidemillError
@@ -24,6 +29,7 @@ from tidemill.model.schemas import Table
 
 TIMEOUT_S = 10
 HEADER = "tidemill"
+EARLIEST = OffsetSpec.earliest()  # type: ignore[no-untyped-call]
 REGISTRY = "schema.registry.url", "schema.registry.basic.auth.user.info"
 # Java's partitioner, so that Kafka Streams can join the topic with others.
 DEFAULTS = {"message.timeout.ms": TIMEOUT_S * 1000, "partitioner": "murmur2_random"}
@@ -58,6 +64,8 @@ class JsonRows:
 
 
 class Changelog:
+    """The part of the `kafka` sink that takes rows."""
+
     def __init__(
         self, brokers: str, topic: str, settings: Mapping[str, Any], table: Table, is_avro: bool
     ) -> None:
@@ -79,7 +87,10 @@ class Changelog:
             self._admin = AdminClient(self._settings)
 
     def prepare(self) -> str:
-        """With more partitions a key goes to another one, so that counts as a new topic too."""
+        """A topic counts as new once it has more partitions, or has lost its first messages.
+
+        Compaction leaves the first offsets as they are. Retention and a purge move them.
+        """
         with self._translating():
             try:
                 found = self._describe()
@@ -87,9 +98,12 @@ class Changelog:
                 if error.args[0].code() != KafkaError.UNKNOWN_TOPIC_OR_PART:
                     raise
                 found = self._create()
+            wanted = {TopicPartition(self._topic, p.id): EARLIEST for p in found.partitions}
+            asked = self._admin.list_offsets(wanted, request_timeout=TIMEOUT_S)
+            dropped = sum(each.result().offset for each in asked.values())
         if not self._is_checked:
             self._check_policy()
-        return f"{found.topic_id} with {len(found.partitions)} partitions"
+        return f"{found.topic_id} with {len(found.partitions)} partitions, from {dropped}"
 
     def write(self, updates: Sequence[Update]) -> None:
         rejected, errors = dict[bytes, str](), list[Any]()
@@ -168,7 +182,7 @@ class Changelog:
 
     def _check_policy(self) -> None:
         [asked] = self._admin.describe_configs([ConfigResource("topic", self._topic)]).values()
-        with suppress(KafkaException, TimeoutError):  # it takes a right of its own
+        with suppress(KafkaException, TimeoutError):  # this needs a privilege of its own
             if "delete" in asked.result(TIMEOUT_S)["cleanup.policy"].value:
                 log.warning("%s will drop old rows: set its cleanup.policy to compact", self._topic)
         self._is_checked = True

@@ -39,7 +39,7 @@ def column_type(kind: Type, dialect: sql.Dialect, key_fields: int) -> Any:
     return PLAIN.get(kind.python, partial(mysql.DATETIME, fsp=6))()
 
 
-def speller(kind: Type, dialect: str) -> Callable[[Any], Any] | None:
+def converter(kind: Type, dialect: str) -> Callable[[Any], Any] | None:
     """Return what makes a value, not null, fit its column. It raises ValueError if none can."""
     if dialect == "sqlite" and kind.python in (Decimal, datetime):
         return lambda value: kind.to_text(value).decode()
@@ -60,6 +60,12 @@ def loss(kind: Type, column: Any, dialect: str, is_key: bool) -> str:
         return "its spelling" if kind.python in (Decimal, str) and not is_text else ""
     if kind.python is float:
         return "" if "DOUBLE" in name else "digits"
+    if kind.python is int and isinstance(column, sql.Float):
+        return "digits"
+    if kind.python is str and not isinstance(column, sql.String):
+        return "its spelling"
+    if kind.python is str and (name in ("CHAR", "NCHAR") or (is_key and name == "CITEXT")):
+        return "letter case or last spaces"
     if kind.python is Decimal and not isinstance(column, sql.String):
         wanted = _mysql_places(kind) if dialect == "mysql" else kind.scale
         is_exact = name in ("NUMERIC", "DECIMAL")

@@ -1,5 +1,6 @@
 """A typed copy of a table in MySQL, PostgreSQL or SQLite, kept by upserts and deletes."""
 
+import hashlib
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ import sqlalchemy as sql
 from sqlalchemy.dialects import mysql, postgresql, sqlite
 from sqlalchemy.schema import CreateColumn
 
-from tidemill.connectors.sql.columns import column_type, loss, speller
+from tidemill.connectors.sql.columns import column_type, converter, loss
 from tidemill.core.sink import Update
 from tidemill.model.errors import InputError, Rejected, TidemillError
 from tidemill.model.records import Record
@@ -44,9 +45,13 @@ LASTING = re.compile(
     "denied|authentication failed|no password|Unknown database|FATAL: +(database|role) .* not exist"
     "|must be owner|unable to open database|readonly database|is not a database"
 )
+MISFITS = "42804", "42883", "42846", "428C9"
+"""PostgreSQL's errors for a column whose type does not take ours, or that is generated."""
 
 
 class RowTable:
+    """The part of the `sql` sink that takes rows."""
+
     def __init__(self, url: str, name: str, table: Table) -> None:
         self._name, self._table, self._codec = name, table, RowCodec(table)
         try:
@@ -56,6 +61,8 @@ class RowTable:
         if (dialect := address.get_backend_name()) not in DRIVERS:
             raise TidemillError(f"rows go to {', '.join(DRIVERS)}, and not to {dialect}")
         self._dialect, self._is_checked = dialect, False
+        place = address.host, address.port, address.database, name
+        self.identity = hashlib.sha256(repr(place).encode()).hexdigest()[:12]
         self._engine = sql.create_engine(
             address.set(drivername=DRIVERS[dialect]),
             connect_args={n: v for n, v in CONNECTING[dialect].items() if n not in address.query},
@@ -65,8 +72,8 @@ class RowTable:
         )
         # A statement's parameters go by these, since a field may have any name.
         self._aliases = {field: f"c{number}" for number, field in enumerate(table.types)}
-        spellers = ((field, speller(kind, dialect)) for field, kind in table.types.items())
-        self._spellers = {field: spell for field, spell in spellers if spell}
+        converters = ((field, converter(kind, dialect)) for field, kind in table.types.items())
+        self._converters = {field: spell for field, spell in converters if spell}
 
     def prepare(self) -> None:
         with self._connection() as connection:
@@ -128,7 +135,7 @@ class RowTable:
         return insert.on_conflict_do_update(index_elements=list(copy.primary_key), set_=values)
 
     def _write(self, updates: Sequence[Update]) -> dict[bytes, str]:
-        """Write in one transaction. If a row is refused, find it by halves."""
+        """Write in one transaction. If a row is rejected, find it by halves."""
         try:
             upserts = [self._values(each.record) for each in updates if each.record]
             deletes = [self._values(each.key) for each in updates if each.key and not each.record]
@@ -150,7 +157,7 @@ class RowTable:
 
     def _values(self, record: Mapping[str, Any]) -> dict[str, Any]:
         values = {self._aliases[field]: value for field, value in record.items()}
-        for field, spell in self._spellers.items():
+        for field, spell in self._converters.items():
             if (value := record.get(field)) is not None:
                 values[self._aliases[field]] = spell(value)
         return values
@@ -169,6 +176,14 @@ class RowTable:
     def _check(self, connection: sql.Connection) -> None:
         """Look at a table that was there already, and add the columns that it lacks."""
         self._check_key(connection)
+        if self._dialect == "mysql":  # whose upsert replaces a row that shares any unique key
+            key = set(self._table.key.fields)
+            for index in sql.inspect(connection).get_unique_constraints(self._name):
+                if not key <= set(index["column_names"]):
+                    raise TidemillError(
+                        f"by its unique index {index['name']}, one row of {self._name} could "
+                        "overwrite another: make that an ordinary index"
+                    )
         found = {c["name"]: c["type"] for c in sql.inspect(connection).get_columns(self._name)}
         for column in self._copy.c:
             if (theirs := found.get(column.name)) is None:
@@ -189,7 +204,8 @@ class RowTable:
             with self._engine.begin() as connection:
                 yield connection
         except sql.exc.DBAPIError as error:
-            if not _is_about_a_row(error) and LASTING.search(str(error.orig)):
+            is_misfit = getattr(error.orig, "sqlstate", None) in MISFITS
+            if is_misfit or (not _is_about_a_row(error) and LASTING.search(str(error.orig))):
                 raise TidemillError(_first_line(error)) from None
             raise
 

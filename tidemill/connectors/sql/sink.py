@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import sqlalchemy as sql
 
-from tidemill.connectors.sql.rows import RowTable
+from tidemill.connectors.sql.rows import DRIVERS, RowTable
 from tidemill.core.sink import Sink, Update
 from tidemill.formats.alerts import columns
 from tidemill.model.records import Record
@@ -17,7 +17,9 @@ class SqlSink(Sink):
         if self.table:
             self._rows = RowTable(self.url, self.options.table or self.table.name, self.table)
             return
-        self._engine = sql.create_engine(self.url, poolclass=sql.NullPool)
+        url = sql.make_url(self.url)
+        url = url.set(drivername=DRIVERS.get(url.drivername, url.drivername))
+        self._engine = sql.create_engine(url, poolclass=sql.NullPool)
         self._alerts = sql.Table(
             self.options.table or "alerts",
             sql.MetaData(),
@@ -37,7 +39,7 @@ class SqlSink(Sink):
 
     def prepare(self) -> str:
         self._rows.prepare()
-        return ""  # a table that was made again shows by its missing rows
+        return self._rows.identity  # a table that was made again shows by its missing rows
 
     def held(self) -> Iterator[tuple[bytes, Record | None]]:
         return self._rows.held()

@@ -28,7 +28,7 @@ from tidemill.runtime.stream.buffer import Buffer
 from tidemill.runtime.stream.dispatch import HOT, Dispatcher
 from tidemill.runtime.stream.drops import Drops
 from tidemill.runtime.stream.polls import Poller
-from tidemill.runtime.stream.rows import RowSender
+from tidemill.runtime.stream.row_sender import RowSender
 from tidemill.runtime.stream.timekeeper import Timekeeper
 from tidemill.runtime.threads import start_thread
 from tidemill.runtime.watchdog import Watchdog

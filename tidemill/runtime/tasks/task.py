@@ -19,7 +19,11 @@ def note_twice(counts: Counter[str], source: str, key: bytes) -> None:
 
 
 class Task(msgspec.Struct, frozen=True):
-    """Its text names it in the store, so each kind has a fixed tag, and a dump can resume."""
+    """Its text names it in the store, so each kind has a fixed tag, and a dump can resume.
+
+    Only its writer's counts travel back from an engine. So a task that has a finding for its
+    command counts `KIND:FINDING`, which `meter.labelled` reads.
+    """
 
     def encode(self) -> str:
         return msgspec.json.encode(self).decode()

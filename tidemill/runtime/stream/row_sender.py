@@ -2,28 +2,21 @@
 
 import logging
 import time
-import zlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 
 from tidemill.core import filling
 from tidemill.core.context import Context
 from tidemill.core.delivery import PAGE_ROWS, Delivery
 from tidemill.model.errors import ReceiverError
 from tidemill.model.job import Route
-from tidemill.model.times import now_ms
-from tidemill.state.heartbeat import TAKEOVER_MS
-from tidemill.state.layout import SENDING, UNSENT
+from tidemill.state.layout import SENDING
+from tidemill.state.outbox import of_shards
 from tidemill.state.values import Fill
-from tidemill.stores import Cells
 
 REST_S, BUSY_REST_S, CHECK_S = 0.1, 0.01, 3
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.5, 8
 
 log = logging.getLogger("tidemill")
-
-
-def of_shards(page: Mapping[bytes, Cells], shards: Collection[int], of: int) -> dict[bytes, Cells]:
-    return {key: c for key, c in page.items() if zlib.crc32(key[UNSENT.row]) % of in shards}
 
 
 class RowSender:
@@ -67,7 +60,7 @@ class RowSender:
     def _check(self) -> None:
         if time.monotonic() >= self._check_due:
             self._delivery.outbox.next_round()
-            if (fill := filling.check(self._delivery)) != self._fill:
+            if (fill := filling.prepare(self._delivery)) != self._fill:
                 self._fill, self._filling = fill, None
             self._check_due = time.monotonic() + CHECK_S
 
@@ -75,12 +68,13 @@ class RowSender:
         if not (self._fill and self._fill.is_owed) or self._is_left_to_a_dump():
             return False
         self._filling = self._filling or self._pass(self._fill)
-        return next(self._filling, False) is None
+        for _ in self._filling:
+            return True
+        return False
 
     def _is_left_to_a_dump(self) -> bool:
         command = SENDING.cell.of(self._state.row(SENDING.join(self._route.id)))
-        is_attended = command and command.seen > now_ms() - TAKEOVER_MS
-        return bool(is_attended or self._state.release().unfinished)
+        return bool((command and command.is_alive) or self._state.release().unfinished)
 
     def _pass(self, fill: Fill) -> Iterator[None]:
         if self._state.release().fills[self._route.id] == fill:  # or a dump has done it
