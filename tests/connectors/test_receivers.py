@@ -92,13 +92,16 @@ def test_every_type_and_odd_text_arrive_whole(tmp_path, embedded, opened, kind):
 
 
 def test_an_index_is_mapped_by_type_and_nested_values_stay_nested(tmp_path, embedded, opened):
-    index = opened("opensearch")
-    full(sending_copy(tmp_path / "job", EVERY_TYPE, x=index.url), embedded, odd_rows(tmp_path), "0")
+    index, rows = opened("opensearch"), odd_rows(tmp_path)
+    full(sending_copy(tmp_path / "job", EVERY_TYPE, x=index.url), embedded, rows, "0")
     mapped = index("GET", "/_mapping")[index.name]["mappings"]["properties"]
     kinds = [mapped[name]["type"] for name in ("id", "select", "cents", "at")]
     assert kinds == ["keyword", "text", "double", "date"]
     [found] = index.search({"match": {"more.a.b": "2026"}})
     assert found["more"] == ODD_ROWS[0]["more"]
+    wider = {"fields": EVERY_TYPE | {"later": "decimal"}}
+    full(sending_copy(tmp_path / "job", EVERY_TYPE, table=wider, x=index.url), embedded, rows, "0")
+    assert index("GET", "/_mapping")[index.name]["mappings"]["properties"]["later"] == mapped["d"]
 
 
 def test_a_mapping_that_exists_is_kept_and_what_it_rejects_is_a_letter(tmp_path, embedded, opened):
@@ -126,7 +129,12 @@ def test_a_column_that_would_round_is_refused(tmp_path, embedded, opened, kind, 
         ("postgresql", "id text primary key, n real", r"copied\.n would lose digits"),
         ("postgresql", "id char(9) primary key, n bigint", "would lose letter case or last spaces"),
         ("postgresql", "id uuid primary key, n bigint", r"copied\.id would lose its spelling"),
-        ("postgresql", "id text primary key, n date", "is of type date"),
+        ("postgresql", "id varchar(2) primary key, n bigint", "letter case or last spaces"),
+        (
+            "postgresql",
+            "id text primary key, n bigint generated always as (1) stored",
+            "non-DEFAULT",
+        ),
         ("mysql", "id varchar(9) primary key, n bigint unique", "could overwrite another"),
     ],
 )

@@ -99,6 +99,55 @@ def test_a_receiver_that_was_left_out_for_a_time_catches_up(tmp_path, embedded, 
     assert values(copy) == {2: 2, 3: 3}
 
 
+def test_a_route_that_comes_back_does_not_trust_what_it_sent(tmp_path, embedded, copy, job, rows):
+    full(job, embedded, rows, "0")
+    other = sending_copy(tmp_path / "other", FIELDS, db=f"{copy.url}?timeout=9")
+    stream(other, embedded, log_of(tmp_path, (1, 5)))
+    run("publish", job, "--store", embedded)
+    stream(job, embedded, log_of(tmp_path, (1, 1), first=2))
+    assert values(copy) == {1: 1, 2: 2, 3: 3}
+
+
+def test_lost_rows_are_noticed_though_the_first_have_changed(tmp_path, embedded, copy, job):
+    for changed in 0, 40:
+        lines = "".join(f"{id},{int(id < changed)}\n" for id in range(10, 99))
+        full(job, embedded, write(tmp_path / "rows", t_csv=f"id,n\n{lines}"), "0")
+        assert len(values(copy)) == 89
+        copy.lose("out")
+
+
+def test_two_spellings_of_a_decimal_are_one_key(tmp_path, embedded, copy):
+    job = sending_copy(tmp_path / "job", {"id": "decimal", "n": "int"}, db=copy.url)
+    full(job, embedded, write(tmp_path / "rows", t_csv="id,n\n1.50,1\n2.5,2\n"), "0")
+    stream(job, embedded, log_of(tmp_path, ("1.5", None), ("2.50", 3)))
+    assert values(copy) == {"2.5": 3}
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ("id text primary key collate nocase, n bigint", "may take two keys for one"),
+        ("id text primary key, n double", "would lose digits"),
+        ("id text primary key, N bigint", "duplicate column name"),
+    ],
+)
+def test_a_table_that_does_not_fit_ends_a_dump(tmp_path, embedded, copy, rows, columns, message):
+    copy.db(f"create table out ({columns})")
+    job = sending_copy(tmp_path / "job", {"id": "str", "n": "int"}, db=copy.url)
+    with pytest.raises(TidemillError, match=message):
+        full(job, embedded, rows, "0")
+
+
+def test_rows_of_an_earlier_version_go_out_in_todays_fields(tmp_path, embedded, copy, rows):
+    job = sending_copy(tmp_path / "job", FIELDS, table={"layout": "json"})
+    full(job, embedded, rows, "0")
+    wider = {"fields": {"id": "int", "n": "decimal(1)", "more": "str"}}
+    run("publish", sending_copy(job, FIELDS, table=wider, db=copy.url), "--store", embedded)
+    assert "\n1,1.0,\n" in run("export", job, "out", "--store", embedded, "--format", "csv").stdout
+    stream(job, embedded, log_of(tmp_path, (3, None)))
+    assert values(copy) == {1: "1.0", 2: "2.0"}
+
+
 def test_one_that_is_down_holds_up_nothing(tmp_path, embedded, copy, rows):
     (tmp_path / "far").mkdir()
     with closing(receiver("sqlite", tmp_path / "far")) as far:

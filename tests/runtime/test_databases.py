@@ -159,7 +159,7 @@ def test_two_shards_and_postgresql_through_kills(hbase, tmp_path, reader, on):
                     eventually(lambda before=before: table(job, hbase) != before)
                     victim.kill()
             last = stack.enter_context(running("stream", *site, *inputs("input", logs), "--on", on))
-            run("full", *site, *inputs("input", urls))
+            run("full", *site, *inputs("input", urls), "--allow-deletes")  # the stream may lag
             time.sleep(2)
         expected = shop.expected()
         eventually(

@@ -3,6 +3,7 @@
 import json
 import tempfile
 from collections import Counter
+from contextlib import nullcontext
 from datetime import datetime
 from functools import cache, partial
 from pathlib import Path
@@ -143,6 +144,7 @@ def install():
     session.open_store = lambda location: Machine.current.store
     # Reading YAML would be most of a life's time.
     revisions.load_job = publish.load_job = lambda path: _loaded(path.read_text())
+    reader._loading = nullcontext()  # a real lock, which the simulated processes would share
     has_loaded = SimpleNamespace(returncode=0)
     reader.subprocess = SimpleNamespace(
         run=lambda *_, **__: has_loaded, TimeoutExpired=TimeoutError

@@ -9,7 +9,7 @@ from tests.support.helpers import ROOT
 
 def simulate(*options):
     command = sys.executable, "-m", "tests.simulation", *map(str, options)
-    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=1800)
 
 
 @pytest.mark.parametrize(

@@ -216,7 +216,8 @@ def export(
     else:
         with written(job, conf, store) as state:
             rows = RowCodec(state.job.table(table), state)
-            pages = (list(starmap(rows.record, p.items())) for p in state.store.pages(table))
+            read = rows.fitted if format == "csv" else rows.record
+            pages = (list(starmap(read, p.items())) for p in state.store.pages(table))
             for _ in write_lines(sys.stdout.buffer, rows.table, format, pages):
                 pass
             sys.stdout.flush()

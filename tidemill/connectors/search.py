@@ -1,6 +1,6 @@
 """An index of OpenSearch or Elasticsearch. A document's version is its ticket.
 
-It speaks HTTP itself. Six calls are needed, which the two products share, and each one's client is
+It speaks HTTP itself. Few calls are needed, which the two products share, and each one's client is
 for that product alone.
 """
 
@@ -52,6 +52,7 @@ class SearchIndex(Sink):
         if not address[0] or url.query or not INDEX_NAME.fullmatch(index := unquote(url.path[1:])):
             raise TidemillError(f"an index is spelled {SPELLING}, and its name is in lower case")
         self._index, self._mapping = quote(index, safe=""), mapping(self.table)
+        self._is_mapped = False
         self._headers = {"Content-Type": "application/json"} | expand(self.options.headers)
         if url.username:
             login = unquote(f"{url.username}:{url.password or ''}").encode()
@@ -68,6 +69,8 @@ class SearchIndex(Sink):
             found = self._call("GET", path)
         if len(found) > 1:
             raise TidemillError(f"{self._index} stands for several indexes, where a row needs one")
+        if not self._is_mapped:
+            self._map_new_fields()
         return str(next(iter(found.values()))["settings"]["index"]["uuid"])
 
     def write(self, updates: Sequence[Update]) -> None:
@@ -121,6 +124,15 @@ class SearchIndex(Sink):
             if "resource_already_exists" not in str(error):
                 raise
 
+    def _map_new_fields(self) -> None:
+        """In an index that we made, the server must not guess a type from the first value."""
+        [index] = self._call("GET", f"/{self._index}/_mapping").values()
+        known, ours = index["mappings"].get("properties", {}), self._mapping["mappings"]
+        new = {name: kind for name, kind in ours["properties"].items() if name not in known}
+        if new and index["mappings"].get("_meta") == ours["_meta"]:
+            self._call("PUT", f"/{self._index}/_mapping", _encode({"properties": new}))
+        self._is_mapped = True
+
     def _bulk(self, body: bytearray, ids: list[bytes]) -> dict[bytes, str]:
         path = f"/{self._index}/_bulk?filter_path=errors,items.*.status,items.*.error"
         answer, rejected = self._call("POST", path, bytes(body)), {}
@@ -150,7 +162,13 @@ def mapping(table: Table) -> dict[str, Any]:
     properties = _properties(table.types, table.key.fields)
     if table.entry:
         properties[ENTRIES] = {"type": "nested", "properties": _properties(table.entry.types, ())}
-    return {"mappings": {"date_detection": False, "properties": properties}}
+    return {
+        "mappings": {
+            "_meta": {"made_by": "tidemill"},
+            "date_detection": False,
+            "properties": properties,
+        }
+    }
 
 
 def _properties(types: Mapping[str, Type], key: Sequence[str]) -> dict[str, Any]:

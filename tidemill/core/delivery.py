@@ -32,9 +32,11 @@ from tidemill.state.state import State
 from tidemill.state.values import Fill, SendLetter, letter_id
 from tidemill.stores import Cells
 
-PAGE_ROWS, PROBED_ROWS = 2000, 20
+PAGE_ROWS, PROBED_ROWS, TAG_BYTES = 2000, 20, 5
 FRESH_S = 20
 """Rows that were read longer ago are not sent. A search index remembers a delete for 60 s."""
+MISTAKES = TidemillError, ImportError, AssertionError, TypeError, ValueError
+"""A sink's errors that trying again would not end, as a header or a URL that cannot be used."""
 NO_ROW = b""
 """The digest of a row that is deleted."""
 UNTAKEN = b"?"
@@ -80,7 +82,7 @@ class Delivery:
             self._disconnect()
             self.context.counts["sends failed"] += 1
             problem = without_secrets(error, (route.options.model_dump(), tuning.connectors))
-            is_lasting = isinstance(error, TidemillError | ImportError)
+            is_lasting = isinstance(error, MISTAKES) and not isinstance(error, OSError)
             raise ReceiverError(f"the receiver {route.receiver}: {problem}", is_lasting) from None
 
     def send(self, rows: Collection[bytes], by_force: bool = False) -> dict[bytes, str]:
@@ -124,11 +126,14 @@ class Delivery:
 
         Return False if it lacks over half of them. Then no digest can be trusted.
         """
-        state, start, seed = self.state, self._prefix, self._seed(fill)
+        state, start, tag = self.state, self._prefix, _tag(fill)
         page = state.scan(start + self._probed, after(start), PROBED_ROWS)
         self._probed = max(page)[SENT.row] + b"\0" if len(page) == PROBED_ROWS else b""
-        found = state.store.get(self._table, [key[SENT.row] for key in page])
-        rows = [r for r in found if [*page[start + r].values()] == [_digest(seed, found[r])]]
+        rows = [
+            key[SENT.row]
+            for key, cells in page.items()
+            if all(each.startswith(tag) and not each.endswith(UNTAKEN) for each in cells.values())
+        ]
         with self.sink() as sink:
             ids = sink.missing([self._update(row, {}, 0) for row in rows]) if rows else set()
         keys = [start + row for row in rows if self.codec.id(row) in ids]
@@ -187,7 +192,7 @@ class Delivery:
 
     def _seed(self, fill: Fill) -> bytes:
         """A new field changes what is sent, even where it is null and so has no cell."""
-        return pack((fill.seed, [(n, kind.name) for n, kind in self.route.table.types.items()]))
+        return _tag(fill) + pack([(n, kind.name) for n, kind in self.route.table.types.items()])
 
     def _store_digests(self, ticket: int, digests: Mapping[bytes, bytes]) -> None:
         name = TICKETED.join(b"", ticket)
@@ -268,9 +273,15 @@ def _untaken(cells: Cells) -> list[bytes]:
     return [name for name, digest in cells.items() if digest.endswith(UNTAKEN)]
 
 
+def _tag(fill: Fill) -> bytes:
+    """Begins each digest, so that one which is void shows even if its row has changed."""
+    return fill.seed.to_bytes(8)[-TAG_BYTES:]
+
+
 def _digest(seed: bytes, cells: Cells) -> bytes:
     """It ends in a letter of its own, so that no digest looks untaken."""
-    return hashlib.blake2b(seed + pack(sorted(cells.items())), digest_size=12).digest() + b"."
+    digest = hashlib.blake2b(seed + pack(sorted(cells.items())), digest_size=12).digest()
+    return seed[:TAG_BYTES] + digest + b"."
 
 
 def _text(row: bytes) -> str:

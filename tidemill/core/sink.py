@@ -153,7 +153,7 @@ def as_updates(table: Table, rows: Mapping[bytes, Cells], ticket: int) -> list[U
 
 
 def as_update(codec: RowCodec, id: bytes, row: bytes, cells: Cells, ticket: int) -> Update:
-    key, record = codec.table.key, codec.record(row, cells) if cells else None
+    key, record = codec.table.key, codec.fitted(row, cells) if cells else None
     if record:
         return Update(id, {field: record[field] for field in key.fields}, record, ticket, cells)
     # A row that verify removes may have been put there by hand, under any key.

@@ -115,7 +115,7 @@ class _Comparison:
             held, found = self._scratch.get(copy, [_name(codec.id(row)) for row in page]), []
             for row, cells in page.items():
                 with suppress(DamagedRow):  # which the table's own check reports
-                    ours, id = _texts(self._table, codec.record(row, cells)), codec.id(row)
+                    ours, id = _texts(self._table, codec.fitted(row, cells)), codec.id(row)
                     theirs = _copied(held[_name(id)])[1] if _name(id) in held else None
                     if ours != theirs:
                         found.append(self._difference(id, ours, theirs))

@@ -12,10 +12,14 @@ def after_a_dump(release: Release) -> Release:
 
 
 def owed_unless_in(release: Release, job: Job) -> Release:
-    """A job fills only the outboxes of its own receivers, so any other is owed a fill."""
+    """A job fills only the outboxes of its own receivers, so any other is owed a fill.
+
+    Its digests are void too, since one of this job's routes may write to the same place.
+    """
     others = release.fills.keys() - {route.id for route in job.routes.values()}
+    fills = {id: _owed(release.fills[id]) for id in others}
     return with_fills(
-        release, {id: replace(_owed(release.fills[id]), is_whole=False) for id in others}
+        release, {id: replace(f, seed=f.seed + 1, is_whole=False) for id, f in fills.items()}
     )
 
 

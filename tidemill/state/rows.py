@@ -124,6 +124,19 @@ class RowCodec:
             )
         return record
 
+    def fitted(self, row: bytes, cells: Cells) -> Record:
+        """As `record`, but in this job's fields and types, whichever release wrote it."""
+        with suppress(InputError, KeyError, ValueError):
+            return _decoded(*self._readings[0], self.table.key.fields, cells)
+        record = self.record(row, cells)
+        try:
+            return {name: self._typed(name, record.get(name)) for name in self.table.types}
+        except InputError as error:
+            raise DamagedRow(
+                f"an earlier version of the job wrote {self.table.name} ({error}): run `tidemill "
+                "rebuild`"
+            ) from None
+
     def line(self, record: Record) -> bytes:
         """Spell a record as `export` prints it."""
         return msgspec.json.encode(record) + b"\n"

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -41,6 +42,7 @@ CONNECTING: dict[str, dict[str, Any]] = {
 }
 MYSQL_BAD_VALUES = 1292, 1366, 3140, 3157, 3819, 4025
 """Its errors about one row that PyMySQL takes for trouble with the server."""
+MYSQL_BAD_DEFINITIONS = 1059, 1060, 1071, 1117, 1118, 1166, 1273
 LASTING = re.compile(
     "denied|authentication failed|no password|Unknown database|FATAL: +(database|role) .* not exist"
     "|must be owner|unable to open database|readonly database|is not a database"
@@ -61,8 +63,10 @@ class RowTable:
         if (dialect := address.get_backend_name()) not in DRIVERS:
             raise TidemillError(f"rows go to {', '.join(DRIVERS)}, and not to {dialect}")
         self._dialect, self._is_checked = dialect, False
-        place = address.host, address.port, address.database, name
-        self.identity = hashlib.sha256(repr(place).encode()).hexdigest()[:12]
+        if not address.database:
+            raise TidemillError("its URL names no database")
+        database = Path(address.database).resolve() if dialect == "sqlite" else address.database
+        self._place = address.host, address.port, database, name
         self._engine = sql.create_engine(
             address.set(drivername=DRIVERS[dialect]),
             connect_args={n: v for n, v in CONNECTING[dialect].items() if n not in address.query},
@@ -72,16 +76,25 @@ class RowTable:
         )
         # A statement's parameters go by these, since a field may have any name.
         self._aliases = {field: f"c{number}" for number, field in enumerate(table.types)}
-        converters = ((field, converter(kind, dialect)) for field, kind in table.types.items())
-        self._converters = {field: spell for field, spell in converters if spell}
+        self._converters = {
+            field: convert
+            for field, kind in table.types.items()
+            if (convert := converter(kind, dialect, field in table.key.fields))
+        }
 
-    def prepare(self) -> None:
-        with self._connection() as connection:
-            if not sql.inspect(connection).has_table(self._name):
-                self._copy.create(connection)
-            elif not self._is_checked:
-                self._check(connection)
-        self._is_checked = True
+    def prepare(self) -> str:
+        """Return a digest of where the table is."""
+        try:
+            self._create_or_check()
+        except sql.exc.DBAPIError:  # another sender may just have made the same table or column
+            try:
+                self._create_or_check()
+            except sql.exc.DBAPIError as error:
+                if _is_refused_definition(error):
+                    raise TidemillError(_first_line(error)) from None
+                raise
+        place = *self._place, self._engine.dialect.default_schema_name
+        return hashlib.sha256(repr(place).encode()).hexdigest()[:12]
 
     def write(self, updates: Sequence[Update]) -> None:
         # In one order, so that two senders do not deadlock.
@@ -168,6 +181,14 @@ class RowTable:
         except InputError:
             return b"\xff" + repr([record[field] for field in self._table.key.fields]).encode()
 
+    def _create_or_check(self) -> None:
+        with self._connection() as connection:
+            if not sql.inspect(connection).has_table(self._name):
+                self._copy.create(connection)
+            elif not self._is_checked:
+                self._check(connection)
+        self._is_checked = True
+
     def _check_key(self, connection: sql.Connection) -> None:
         found = sql.inspect(connection).get_pk_constraint(self._name)["constrained_columns"]
         if set(found) != set(key := self._table.key.fields):
@@ -184,6 +205,11 @@ class RowTable:
                         f"by its unique index {index['name']}, one row of {self._name} could "
                         "overwrite another: make that an ordinary index"
                     )
+        if self._dialect == "sqlite":  # which shows a collation only in the table's definition
+            asked = "SELECT sql FROM sqlite_master WHERE name = ? COLLATE NOCASE"
+            definition = connection.exec_driver_sql(asked, (self._name,)).scalar_one()
+            if re.search(r"(?i)collate\W+(nocase|rtrim)", definition):
+                raise TidemillError(f"a collation in {self._name} may take two keys for one")
         found = {c["name"]: c["type"] for c in sql.inspect(connection).get_columns(self._name)}
         for column in self._copy.c:
             if (theirs := found.get(column.name)) is None:
@@ -216,6 +242,12 @@ def _is_about_a_row(error: Exception) -> bool:
     is_too_large = (getattr(error.orig, "sqlstate", None) or "").startswith("54")
     is_bad = is_too_large or error.orig.args[:1] in [(code,) for code in MYSQL_BAD_VALUES]
     return is_bad or isinstance(error, sql.exc.DataError | sql.exc.IntegrityError)
+
+
+def _is_refused_definition(error: sql.exc.DBAPIError) -> bool:
+    is_sqlites = "duplicate column name" in str(error.orig)
+    is_mysqls = error.orig and error.orig.args[:1] in [(code,) for code in MYSQL_BAD_DEFINITIONS]
+    return bool(is_sqlites or is_mysqls or isinstance(error, sql.exc.ProgrammingError))
 
 
 def _first_line(error: Exception) -> str:

@@ -38,8 +38,7 @@ class SqlSink(Sink):
             self._write_alerts(updates)
 
     def prepare(self) -> str:
-        self._rows.prepare()
-        return self._rows.identity  # a table that was made again shows by its missing rows
+        return self._rows.prepare()  # a table that was made again shows by its missing rows
 
     def held(self) -> Iterator[tuple[bytes, Record | None]]:
         return self._rows.held()

@@ -19,7 +19,7 @@ class TableRange(Task, frozen=True):
         codec = RowCodec(writer.state.job.tables[self.table], writer.state)
         size = writer.context.tuning.page_rows
         for page in writer.state.store.pages(self.table, self.start, self.stop, size):
-            yield [codec.record(row, cells) for row, cells in page.items()]
+            yield [codec.fitted(row, cells) for row, cells in page.items()]
 
 
 class MeasureDecimals(TableRange, frozen=True, tag="MeasureDecimals"):
