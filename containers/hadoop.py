@@ -1,14 +1,18 @@
 """Hadoop Streaming through mrjob: a map-only job for each pass."""
 
 import gzip
+import logging
 import math
+import re
 import subprocess
 import sys
 import tempfile
 import uuid
+from collections import deque
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from subprocess import PIPE, STDOUT
 from typing import Any
 
 from pydantic import Field
@@ -22,6 +26,8 @@ from tidemill.runtime.container import Container
 from tidemill.runtime.work import Work
 
 from . import mapper
+
+log = logging.getLogger("tidemill")
 
 
 class Hadoop(Container):
@@ -64,11 +70,16 @@ class Hadoop(Container):
             command += ["--work", "work.json", "--local-tmp-dir", name, "--no-cat-output", *inputs]
             command += self._on_yarn(work, len(tasks)) if self.is_remote else ["--runner", "local"]
             # A session of its own keeps Ctrl-C from the tasks, which finish their batch first.
-            result = subprocess.run(
-                command, cwd=folder, capture_output=True, text=True, start_new_session=True
-            )
-        if result.returncode:
-            raise TidemillError("\n".join(["mrjob failed:", *result.stderr.splitlines()[-30:]]))
+            with subprocess.Popen(
+                command, cwd=folder, stdout=PIPE, stderr=STDOUT, text=True, start_new_session=True
+            ) as process:
+                last_lines = deque[str](maxlen=30)
+                for line in process.stdout or ():
+                    last_lines.append(line.rstrip())
+                    if submitted := re.search(r"Submitted application (\w+)", line):
+                        log.warning("%s: running on YARN as %s", work.stage, submitted[1])
+        if process.returncode:
+            raise TidemillError("\n".join(["mrjob failed:", *last_lines]))
 
     def close(self) -> None:
         self._removals.close()

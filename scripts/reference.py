@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import json
 import re
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
@@ -13,6 +14,7 @@ from pydantic import BaseModel
 
 from tidemill import plugins
 from tidemill.cli.commands import app
+from tidemill.jobfile.schema import job_schema
 from tidemill.model import settings, spec
 from tidemill.operations import metrics
 from tidemill.operations.status import Status
@@ -186,7 +188,7 @@ def pages() -> dict[Path, str]:
         )
         + "\n"
         for title, parts in made.items()
-    }
+    } | {FOLDER / "job.schema.json": json.dumps(job_schema(), indent=1) + "\n"}
 
 
 if __name__ == "__main__":

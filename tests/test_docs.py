@@ -81,4 +81,4 @@ def test_the_tutorial_runs(tmp_path):
     output = shell("".join(blocks(TUTORIAL, "sh")), tmp_path)
     assert '{"id":1,"total":"19.90","sold_by":"Desks Inc"}' in output
     assert "Step 'placed' dropped it." in output
-    assert '! sold_by: stored "Desks Inc", expected "DESKS INC"' in output
+    assert '1: "Desks Inc" -> "DESKS INC"' in output

@@ -21,7 +21,7 @@ from tests.support.helpers import (
 from tests.support.shop import Shop
 from tests.support.upstream import MARIADB, MYSQL_8, MYSQL_9, Database
 from tidemill import TidemillError, load_job, open_store
-from tidemill.connectors.mysql.alters import is_widening
+from tidemill.connectors.mysql.alters import is_wider_type
 from tidemill.core.feed import Input
 from tidemill.core.source import feed_class
 from tidemill.formats.statements import effect
@@ -534,7 +534,7 @@ def test_a_cascade_that_cannot_be_followed_stops_the_stream(embedded, tmp_path):
     ],
 )
 def test_what_widens_a_column(old, new, expected):
-    assert is_widening(old, new) == expected
+    assert is_wider_type(old, new) == expected
 
 
 def test_a_password_in_the_url_is_refused_unseen(embedded):

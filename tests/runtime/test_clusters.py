@@ -97,6 +97,7 @@ def test_the_servers_listen_on_loopback_only():
 def test_a_full_dump_on_yarn(hbase, history):
     earlier = succeeded_on_yarn()
     done = run("full", CATALOG, *YARN, "--store", hbase, "--input", history.snapshot)
+    assert "load: running on YARN as application_" in done.stderr
     assert wrong(hbase, history.before) == []
     assert f"{len(history.before)} rows written" in done.stderr
     eventually(lambda: succeeded_on_yarn() == earlier + 3)

@@ -9,18 +9,18 @@ FAULTS = {
         ("runtime/stream/reader.py", "min(at, now_ms())", "at"),
         ("core/events/expiry.py", "limit = min(limit, now_ms())", ""),
     ],
-    "archive-after-stream": [("runtime/passes.py", "or is_first", "")],
+    "archive-after-stream": [("runtime/loading.py", "or is_first", "")],
     "pruned-member": [("core/trees.py", "        if gone:", "        if False:")],
     "late-member": [("core/lease.py", "if self._has_lapsed():", "if False:")],
     "half-made-total": [("state/releases.py", "if s.group and not has_members(", "if False and (")],
     "late-guard": [
         (
-            "runtime/passes.py",
+            "runtime/loading.py",
             "(archived, counts, manifest,",
             "(archived, counts, {},",
         ),
         (
-            "runtime/passes.py",
+            "runtime/loading.py",
             "holds = self._state.ours.holds",
             "guards.check_counts(job.events, counts, self._taken[''].manifest, True); "
             "holds = self._state.ours.holds",
@@ -28,7 +28,7 @@ FAULTS = {
     ],
     "early-takeover": [
         (
-            "runtime/passes.py",
+            "runtime/loading.py",
             "counts = self._load(stamps)",
             "from tidemill.runtime.revisions import take_over; counts = self._load(stamps); "
             "dump.is_in_effect or take_over(self._state, dump.driver.tuning, "
@@ -50,13 +50,16 @@ FAULTS = {
         )
     ],
     "zero-in-format": [("model/expression.py", " and not {is_text})", ")")],
-    "rollback-returns": [("runtime/dump.py", "if not self._again:", "if False:")],
+    "rollback-returns": [("runtime/dump.py", "if not again:", "if False:")],
     "second-server": [("core/restarts.py", "if server not in high.servers:", "if False:")],
     "index-leak": [("state/mirror.py", "if has_moved:", "if False:")],
     "overtaken-sender": [
-        ("core/delivery.py", "self._look_again(taken, found, ticket)", "pass"),
+        ("core/delivery.py", "if doubted:", "if False:"),
+        ("core/delivery.py", "self.outbox.add(changed)", "pass"),
     ],
     "receiver-left-out": [("state/fills.py", "others = release.fills.keys()", "others = set()")],
+    "narrow-change": [("runtime/loading.py", "behind.add(upstream.name)", "pass")],
+    "unwidened": [("model/job.py", "indexes if self.widening else ()", "indexes if False else ()")],
     "stopped-is-healthy": [("operations/status.py", 'worker.state == "stopped" and', "False and")],
 }
 

@@ -7,6 +7,7 @@ import json
 import tempfile
 from collections import Counter
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from random import Random
 
@@ -25,7 +26,9 @@ WEIGHTS = {
     **{"full": 2, "refused_full": 1, "mistyped_position": 0.4, "racing_dumps": 0.6},
     **{"rebuild": 0.5, "publish": 2, "restore": 2, "rival_job": 0.2, "second_server": 0.2},
     **{"receivers_down": 1, "receiver_wiped": 0.5, "check": 1},
+    **{"deploy": 4, "rollback": 2, "reload": 0.7},
 }
+SOUND_REFUSALS = "did not answer", "does not answer", "or the last truncate", "runs on as it was"
 
 
 class Broken(AssertionError):
@@ -294,9 +297,50 @@ class Life:
             id = self.site.earlier(self.version)
         except TidemillError:
             return
-        left, [version] = self.version, (v for v in self.versions if self.site.id_of(v) == id)
+        left, version = self.version, self._version_of(id)
         if self._publish(version, restores=True):
             self.rolled_back.add(left)
+
+    def deploy(self):
+        self._catch_up_on_dumps()
+        self.files = self._edited()
+        self._deploy(f"deploy {self.files}", self.files, again=True)
+
+    def rollback(self):
+        self._catch_up_on_dumps()
+        try:
+            id = self.site.earlier(self.version)
+        except TidemillError:
+            return
+        left, version = self.version, self._version_of(id)
+        flags = {"again": True, "rolls_back": self.site.id_of(left)}
+        if self._deploy(f"roll back to {version}", version, **flags):
+            self.rolled_back.add(left)
+
+    def reload(self):
+        self._catch_up_on_dumps()
+        only = [self.dice.choice(("seller", "order"))]
+        folder, as_of = self._snapshot(self.shop, self.version)
+        start = partial(self.site.full, self.version, folder, as_of, allow_deletes=True, only=only)
+        self._run_dump(f"full --only {only[0]}", start, self.version)
+
+    def _deploy(self, name, version, **flags):
+        """The snapshot is older than the changes that follow, which the workers may have read."""
+        self.versions.add(version)
+        folder, as_of = self._snapshot(self.shop, version)
+        if self.dice.random() < 0.5:
+            self.changes()
+            self.machine.run()
+        try:
+            start = partial(self.site.deploy, version, folder, as_of, **flags)
+            self._run_dump(name, start, version)
+            self._catch_up_on_dumps(again=start)
+        except Broken as broken:
+            if not any(reason in str(broken) for reason in SOUND_REFUSALS):
+                raise
+            self.say("which is refused")
+            return False
+        return True
 
     def rival_job(self):
         self._catch_up_on_dumps()
@@ -397,12 +441,19 @@ class Life:
 
     # The means.
 
+    def _version_of(self, id):
+        [version] = (each for each in self.versions if self.site.id_of(each) == id)
+        return version
+
     def _edited(self):
         dice, version = self.dice, self.version
+        kinds_of_lines = "joined", "none", *["mirrored"] * ("children" in version.features)
         return dice.choice(
             [
                 version._replace(factor=3 - version.factor),
                 version._replace(region=not version.region),
+                version._replace(lines=dice.choice(kinds_of_lines)),
+                version._replace(field="title" if version.field == "name" else "name"),
                 version._replace(total=dice.choice(("plain", "counted", "none"))),
                 *[version._replace(sends=not version.sends)] * ("receivers" in version.features),
             ]
@@ -476,12 +527,12 @@ class Life:
         else:
             self.owed = start, version
 
-    def _catch_up_on_dumps(self):
+    def _catch_up_on_dumps(self, again=None):
         if self.owed:
             (start, version), self.owed = self.owed, None
             self.say("the killed dump is run again")
             self.last_dump_ms = self.now_ms
-            if "truncate" in str(self._await(process := start())):
+            if "truncate" in str(self._await(process := start())) and not again:
                 self.say("and once more, on a new snapshot")
                 process = self._dump(version)()
             self._succeed(process)

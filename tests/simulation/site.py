@@ -14,7 +14,7 @@ from tidemill import Container, Feed, Sink, Source, load_job, plugins
 from tidemill.core import trees
 from tidemill.formats.message import Message
 from tidemill.model.settings import Conf
-from tidemill.operations import publish, status
+from tidemill.operations import deploy, publish, status
 from tidemill.runtime import passes, revisions, session
 from tidemill.runtime.driver import Driver
 from tidemill.runtime.stream import reader
@@ -176,6 +176,10 @@ class Site:
         return self._start(
             "publish", version, lambda d: publish.publish(d.state, d.tuning, restores)
         )
+
+    def deploy(self, version, folder, as_of, **flags):
+        given = passes.Flags(as_of, allow_deletes=True, **flags)
+        return self._start("deploy", version, lambda d: deploy.deploy(d, str(folder), given))
 
     def earlier(self, version):
         return publish.earlier_revision(self._state(version))

@@ -26,6 +26,10 @@ class Version(NamedTuple):
     """A field that the mirrors must hold."""
     total: str = "plain"
     """`plain`, `counted`, or `none` for a job without it."""
+    lines: str = "joined"
+    """`joined`, `mirrored` for a job with no index of them, or `none` without the source."""
+    field: str = "name"
+    """What the job calls the column `name` of a seller."""
     sends: bool = True
     """False for a job that has left its receivers out."""
     epoch: int = 0
@@ -61,14 +65,16 @@ class Version(NamedTuple):
 
     def _add_orders(self, job):
         has, ints = self.features.__contains__, lambda *names: dict.fromkeys(names, "int")
-        seller = {"id": "int", "name": "str"} | ({"region": "str"} if self.region else {})
+        seller = {"id": "int", self.field: "str"} | ({"region": "str"} if self.region else {})
         job["sources"] = {
-            "seller": {"key": "id", "fields": seller},
+            "seller": {"key": "id", "fields": seller, "from": {self.field: "name"}},
             "order": {"key": "id", "fields": ints("id", "seller_id", "cents", "p")},
             "line": {"key": "id", "fields": ints("id", "order_id"), "on_truncate": "delete"},
         }
         if has("cascade"):
             job["sources"]["line"]["foreign_keys"] = [{"by": "order_id", "source": "order"}]
+        if self.lines == "none":
+            del job["sources"]["line"]
         if has("shards"):
             job["sources"]["order"]["table"] = "order_*"
         fields, made = ints("id", "seller_id", "cents", "p"), {"cents": f"cents * {self.factor}"}
@@ -77,7 +83,8 @@ class Version(NamedTuple):
             steps["s"] = {"use": "lookup", "input": "order", "source": "seller", "by": "seller_id"}
             for field in "name", *["region"] * self.region:
                 fields[field], made[field] = "str", f"s['{field}']"
-        if has("children"):
+            made["name"] = f"s['{self.field}']"
+        if has("children") and self.lines == "joined":
             steps["ls"] = {"use": "children", "input": "order", "source": "line", "by": "order_id"}
             fields["lines"], made["lines"] = "int", "len(ls)"
         steps["made"] = {"use": "compute", "input": ["order", *steps], "set": made}
@@ -207,7 +214,7 @@ def _of_orders(version, rows):
         if has("lookup"):
             seller = rows["seller"].get(order["seller_id"], {})
             row |= {field: seller.get(field) for field in ("name", *["region"] * version.region)}
-        if has("children"):
+        if has("children") and version.lines == "joined":
             row["lines"] = sum(line["order_id"] == order["id"] for line in rows["line"].values())
     tables = {"wide": wide}
     if has("parts"):

@@ -227,3 +227,11 @@ def test_redis_keeps_the_laws():
 
         client.flushdb()
         check_sink(url, read)
+
+
+def test_an_error_names_the_plugins_input_and_not_its_copy(install, ledger, embedded, tmp_path):
+    install()
+    ledger.put({"id": 1, "n": "x"}, name="t")
+    job = copying(tmp_path / "job", "{id: int, n: int}", top="versions: lsn")
+    error = run("full", job, "--store", embedded, "--input", ledger.url, status=1).stderr
+    assert f"{ledger.url} t, row 1: field 'n'" in error

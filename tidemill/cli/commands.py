@@ -2,19 +2,23 @@ import shlex
 import sys
 from collections import Counter
 from contextlib import closing
+from functools import partial
 from importlib import metadata
 from itertools import starmap
 from pathlib import Path
 from typing import Annotated
 from urllib.parse import urlsplit
 
+import msgspec
 import typer
 
 from tidemill import plugins
-from tidemill.cli import operate, repair
+from tidemill.cli import changing, operate, removing, repair
 from tidemill.cli.demo import run_demo
 from tidemill.cli.shared import (
     Again,
+    AllowDeletes,
+    AllowGap,
     AsOf,
     Budget,
     Conf,
@@ -22,14 +26,17 @@ from tidemill.cli.shared import (
     Key,
     On,
     Store,
+    Summary,
     TableName,
     drive,
     noting_failure,
+    summary,
     written,
 )
 from tidemill.cli.terminal import counted
 from tidemill.connectors.files.exports import ENDINGS, write_lines
 from tidemill.jobfile.load import load_job
+from tidemill.jobfile.schema import job_schema
 from tidemill.model.caveats import caveats, null_caveats
 from tidemill.model.errors import TidemillError, unknown
 from tidemill.model.graph import mermaid
@@ -79,15 +86,11 @@ def full(
         ),
     ] = None,
     as_of: AsOf = None,
-    allow_deletes: Annotated[
-        bool,
-        typer.Option(
-            "--allow-deletes", help="Accept a snapshot that deletes over a tenth of a source."
-        ),
-    ] = False,
-    allow_gap: Annotated[
-        bool, typer.Option("--allow-gap", help="Accept a position far ahead of the live stream.")
-    ] = False,
+    only: Annotated[
+        list[str] | None, typer.Option(help="Load just this source, while the stream runs on.")
+    ] = None,
+    allow_deletes: AllowDeletes = False,
+    allow_gap: AllowGap = False,
     rewind: Annotated[
         bool,
         typer.Option(
@@ -99,10 +102,13 @@ def full(
     on: On = "local",
     conf: Conf = None,
     store: Store = None,
+    json: Summary = False,
 ) -> None:
     """Load a snapshot or an archive, and build every row. Run it again to resume."""
-    flags = passes.Flags(as_of, allow_deletes, allow_gap, rewind, again)
-    drive("full", job, on, conf, store, lambda d: passes.full(d, input, flags), error_budget)
+    flags = passes.Flags(as_of, allow_deletes, allow_gap, rewind, again, only=only or ())
+    with summary("full", json) as found:
+        action = partial(passes.full, inputs=input, flags=flags)
+        found["counts"] = drive("full", job, on, conf, store, action, error_budget)
 
 
 @app.command()
@@ -138,6 +144,7 @@ def stream(
     on: Annotated[str, typer.Option(help="The engine to run on: local or beam.")] = "local",
     conf: Conf = None,
     store: Store = None,
+    json: Summary = False,
 ) -> None:
     """Keep the tables current from a log of changes or events."""
 
@@ -147,8 +154,8 @@ def stream(
         counts = driver.stream(input, format, until_idle, audit, mend)
         return counts + sending.after_stream(driver) if until_idle else counts
 
-    with noting_failure(job, conf, store, input):
-        drive("stream", job, on, conf, store, follow, error_budget)
+    with summary("stream", json) as found, noting_failure(job, conf, store, input):
+        found["counts"] = drive("stream", job, on, conf, store, follow, error_budget)
 
 
 @app.command()
@@ -159,11 +166,22 @@ def rebuild(
     on: On = "local",
     conf: Conf = None,
     store: Store = None,
+    json: Summary = False,
 ) -> None:
     """Make every row, and all state behind it, again from the stored copies of the sources."""
-    drive("rebuild", job, on, conf, store, lambda d: passes.rebuild(d, again), error_budget)
+    with summary("rebuild", json) as found:
+        action = partial(passes.rebuild, flags=passes.Flags(again=again, mend=True))
+        found["counts"] = drive("rebuild", job, on, conf, store, action, error_budget)
 
 
+app.command()(changing.plan)
+app.command()(changing.deploy)
+app.command()(changing.rollback)
+app.command()(changing.history)
+app.command()(repair.backfill)
+app.command()(removing.erase)
+app.command()(removing.purge)
+app.command()(removing.drop)
 app.command()(repair.verify)
 app.command()(repair.dead_letters)
 app.command()(operate.status)
@@ -201,6 +219,7 @@ def export(
     on: On = "local",
     conf: Conf = None,
     store: Store = None,
+    json: Summary = False,
 ) -> None:
     """Print a table, or write it as a folder that `full` can read."""
     if format not in ENDINGS:
@@ -210,9 +229,10 @@ def export(
         def write(driver: Driver) -> Counter[str]:
             return export_folder(driver, driver.state.job.table(table), format, output)
 
-        drive("export", job, on, conf, store, write)
-    elif format == "parquet" or on != "local":
-        raise TidemillError("Parquet, and any engine but `local`, need --output FOLDER")
+        with summary("export", json) as found:
+            found["counts"] = drive("export", job, on, conf, store, write)
+    elif format == "parquet" or on != "local" or json:
+        raise TidemillError("Parquet, --json, and any engine but `local`, need --output FOLDER")
     else:
         with written(job, conf, store) as state:
             rows = RowCodec(state.job.table(table), state)
@@ -272,6 +292,12 @@ def check(
 def graph(job: JobPath, conf: Conf = None, store: Store = None) -> None:
     """Print the job as a Mermaid flowchart."""
     print(mermaid(load_job(job)))
+
+
+@app.command()
+def schema() -> None:
+    """Print the JSON Schema of the job file, for editors."""
+    print(msgspec.json.format(msgspec.json.encode(job_schema()), indent=1).decode())
 
 
 @app.command()

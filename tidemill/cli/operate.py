@@ -14,6 +14,7 @@ from tidemill.cli.shared import Conf, JobPath, Json, Key, Store, TableName, runn
 from tidemill.jobfile.load import job_file, load_job
 from tidemill.model.errors import TidemillError, unknown
 from tidemill.operations import explain as explaining
+from tidemill.operations import history
 from tidemill.operations import publish as publishing
 from tidemill.operations import status as statuses
 from tidemill.operations import trace as tracing
@@ -107,7 +108,8 @@ def publish(
             print(f"the files of version {earlier} are in {folder}")
         before = state.release()
         try:
-            id, workers = publishing.publish(state, tuning, restore)
+            with history.recorded(state, "publish --restore" if restore else "publish"):
+                id, workers = publishing.publish(state, tuning, restore)
         except TidemillError as error:
             raise TidemillError(f"{error}\nrefused: the job runs on as it was") from error
         print(f"version {id} is published: {terminal.counted(len(workers), 'worker(s)')} took it")

@@ -1,7 +1,9 @@
 """The commands that show what is wrong with a table, and put it right."""
 
+import csv
 import sys
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,13 +11,32 @@ import msgspec
 import typer
 
 from tidemill.cli import terminal
-from tidemill.cli.shared import AsOf, Conf, JobPath, On, Store, drive, written
-from tidemill.model.errors import InputError, TidemillError
+from tidemill.cli.shared import (
+    AllowDeletes,
+    AllowGap,
+    AsOf,
+    Conf,
+    JobPath,
+    On,
+    Scratch,
+    Store,
+    Summary,
+    drive,
+    summary,
+    written,
+)
+from tidemill.connectors.files.parts import Part, kind_of, read_part
+from tidemill.connectors.files.reader import Unreadable
+from tidemill.model.errors import InputError, TidemillError, WrongRows
+from tidemill.model.schemas import SourceSchema
+from tidemill.model.spec import SourceSpec
+from tidemill.operations import backfill as backfilling
 from tidemill.operations.letters import describe
 from tidemill.operations.letters import replay as replay_letters
 from tidemill.operations.verify import Verification
 from tidemill.operations.verify_replay import ReplayVerification
 from tidemill.runtime.driver import Driver
+from tidemill.runtime.loading import Flags
 from tidemill.runtime.profile import Profile
 from tidemill.state.letters import DeadLetters
 from tidemill.state.values import Difference
@@ -36,8 +57,10 @@ def verify(
     as_of: AsOf = None,
     sample: Annotated[int | None, typer.Option(min=1, help="Check about this many roots.")] = None,
     repair: Annotated[bool, typer.Option("--repair", help="Mend the wrong rows.")] = False,
-    json: Annotated[bool, typer.Option("--json", help="Print every wrong row as JSON.")] = False,
-    scratch: Annotated[str | None, typer.Option(help="An unused store to work in.")] = None,
+    json: Annotated[
+        bool, typer.Option("--json", help="Print every wrong row as JSON, and a summary on stderr.")
+    ] = False,
+    scratch: Scratch = None,
     on: On = "local",
     conf: Conf = None,
     store: Store = None,
@@ -59,13 +82,62 @@ def verify(
         kind = Verification if driver.state.job.is_flat else ReplayVerification
         return kind(driver, input, as_of, scratch, sample, repair).run(report)
 
-    counts = drive("verify", job, on, conf, store, run)
-    if left := counts["wrong"] - counts["repaired"]:
-        hint = ": a step or a receiver refuses them, or a cell is dated in the future" * repair
-        if input and not (repair or as_of):
-            hint = "; if the snapshot has no _as_of and the stream is ahead of it, give --as-of"
-        raise TidemillError(f"{left:,} {'row is' if left == 1 else 'rows are'} wrong{hint}")
+    with summary("verify", json, sys.stderr) as found:
+        found["counts"] = counts = drive("verify", job, on, conf, store, run)
+        if left := counts["wrong"] - counts["repaired"]:
+            hint = ": a step or a receiver refuses them, or a cell is dated in the future" * repair
+            if input and not (repair or as_of):
+                hint = "; if the snapshot has no _as_of and the stream is ahead of it, give --as-of"
+            raise WrongRows(f"{left:,} {'row is' if left == 1 else 'rows are'} wrong{hint}")
     print("0 rows are wrong" + " now" * bool(counts["wrong"]), file=sys.stderr)
+
+
+def backfill(
+    job: JobPath,
+    source: Annotated[str, typer.Argument(metavar="SOURCE")],
+    input: Annotated[list[str], typer.Option(help="A snapshot, as for `full`.")],
+    key: Annotated[
+        list[str] | None, typer.Option(help="A row's key. Commas part the values of a longer one.")
+    ] = None,
+    keys: Annotated[
+        str | None, typer.Option(help="CSV or JSON Lines, with the fields of the key.")
+    ] = None,
+    where: Annotated[str, typer.Option(help="An expression that picks the rows.")] = "",
+    as_of: AsOf = None,
+    allow_deletes: AllowDeletes = False,
+    allow_gap: AllowGap = False,
+    conf: Conf = None,
+    store: Store = None,
+    json: Summary = False,
+) -> None:
+    """Load some rows of a source again. Nothing outside them is touched."""
+
+    def run(driver: Driver) -> Counter[str]:
+        schema = backfilling.source_named(driver.state, source)
+        is_single = len(schema.key.fields) == 1
+        given = [schema.key.require([k] if is_single else next(csv.reader([k]))) for k in key or ()]
+        given += _read_keys(schema, keys) if keys else ()
+        if bool(given) == bool(where):
+            raise TidemillError("give either --where, or some keys by --key or --keys")
+        scope, flags = (
+            backfilling.Scope(source, given, where),
+            Flags(as_of, allow_deletes, allow_gap),
+        )
+        return backfilling.backfill(driver, scope, input, flags)
+
+    with summary("backfill", json) as found:
+        found["counts"] = drive("backfill", job, "local", conf, store, run)
+
+
+def _read_keys(source: SourceSchema, path: str) -> Iterator[bytes]:
+    key = source.view.key
+    fields = {field: kind.name for field, kind in zip(key.fields, key.types, strict=True)}
+    listed = SourceSchema(source.name, SourceSpec(key=list(fields), fields=fields))
+    with read_part(listed, Part(source.name, path, kind_of(path))) as records:
+        for raw in records:
+            if isinstance(raw, Unreadable):
+                raise raw.error
+            yield key.of(raw)
 
 
 def dead_letters(

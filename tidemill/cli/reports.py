@@ -1,15 +1,17 @@
 """A status, an explanation and a trace, as text for a terminal."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
-from tidemill.cli.terminal import counted
+from tidemill.cli.terminal import counted, describe
 from tidemill.model.times import time_text
 from tidemill.operations.explain import Explanation
+from tidemill.operations.plan import Plan
 from tidemill.operations.status import Status
-from tidemill.state.values import Trace, Values
+from tidemill.state.values import Entry, Trace, Values
 
 VERDICTS = {
     "different": "the stored row is WRONG",
@@ -35,6 +37,54 @@ def explanation(found: Explanation) -> str:
 
 def trace(traced: Trace, is_timed: bool) -> str:
     return "\n".join(map(printable, _trace(traced, is_timed)))
+
+
+def plan(found: Plan) -> str:
+    return "\n".join(map(printable, _plan(found)))
+
+
+def entry(found: Entry) -> str:
+    result = found.error.partition("\n")[0] or (
+        describe(Counter(found.counts)) if found.counts else ""
+    )
+    seconds = (
+        f" in {(found.ended - found.started) / 1000:,.1f} s" if found.who and found.ended else ""
+    )
+    outcome = found.outcome or "running, or killed"
+    facts = f"{found.command}  {outcome}{seconds}  {found.who}" if found.who else found.command
+    return printable(
+        f"{time_text(found.started // 1000 * 1000)}  {found.version}  {facts}  {result}".rstrip()
+    )
+
+
+def _plan(found: Plan) -> Iterator[str]:
+    yield f"{found.job}: version {found.version}, beside the running {found.running or 'one'}"
+    for name, table in found.tables.items():
+        unit = "alert" if table.is_rule else "row"
+        rows = counted(table.rows, f"{'sampled ' * found.is_sample}{unit}(s)")
+        added, removed = (
+            ("would have been raised", "would not") if table.is_rule else ("added", "removed")
+        )
+        yield ""
+        yield (
+            f"{name}: {rows}; {table.added.count:,} {added}, {table.removed.count:,} {removed}, "
+            f"{table.changed:,} changed"
+        )
+        yield from (f"  + {each.row}" for each in table.added.examples)
+        yield from (f"  - {each.row}" for each in table.removed.examples)
+        for column, changed in table.columns.items():
+            yield f"  {column}: {counted(changed.count, f'{unit}(s)')}"
+            for each in changed.examples:
+                yield f"    {each.row}: {_json(each.before)} -> {_json(each.after)}"
+    for name, reason in found.unplanned.items():
+        yield from ("", f"{name}: not worked out, since {reason}")
+    if found.failures.count:
+        yield from ("", f"{counted(found.failures.count, 'record(s)')} would fail")
+        yield from (f"  {each.after}" for each in found.failures.examples)
+    if found.retired:
+        yield from ("", f"kept until `tidemill purge`: {', '.join(found.retired)}")
+    yield from ("", "`tidemill deploy` would:" if found.steps else "there is nothing to deploy")
+    yield from (f"  {step}" for step in found.steps)
 
 
 def _status(found: Status) -> Iterator[str]:
@@ -76,7 +126,7 @@ def _status(found: Status) -> Iterator[str]:
     if audit := found.audit:
         yield f"audit: {audit.checked:,} checked, {audit.drift:,} differ, {audit.mended:,} mended"
     for version in found.versions[:1]:
-        stale = "; earlier logic wrote some rows: run `tidemill rebuild`" * found.needs_rebuild
+        stale = "; earlier logic wrote some rows: run `tidemill deploy`" * found.needs_rebuild
         yield f"version: {version.id}, since {time_text(version.since)}{stale}"
     yield f"dead letters: {found.dead_letters}"
     yield f"pending fan-outs: {found.fanouts}"

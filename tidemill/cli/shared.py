@@ -4,17 +4,27 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, suppress
-from typing import Annotated
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
+from typing import Annotated, Any, TextIO
 
+import msgspec
 import typer
 
 from tidemill.cli import terminal
 from tidemill.core.feed import Input
 from tidemill.jobfile.load import just_its_name, load_job
-from tidemill.model.errors import JobError, ReceiverError, Stopped, StoreError, TidemillError
+from tidemill.model.errors import (
+    JobError,
+    ReceiverError,
+    Stopped,
+    StoreError,
+    TidemillError,
+    described,
+    outcome_of,
+)
 from tidemill.model.job import Job
 from tidemill.model.times import now_ms
+from tidemill.operations import history
 from tidemill.runtime import revisions
 from tidemill.runtime.driver import Driver, absolute
 from tidemill.runtime.profile import Profile
@@ -26,6 +36,18 @@ JobPath = Annotated[str, typer.Argument(metavar="JOB", help="The job's folder or
 TableName = Annotated[str, typer.Argument(metavar="TABLE")]
 Key = Annotated[list[str], typer.Argument(help="A value for each field of the key.")]
 Json = Annotated[bool, typer.Option("--json", help="Print it as JSON.")]
+Summary = Annotated[bool, typer.Option("--json", help="Print a summary as JSON, even on failure.")]
+Yes = Annotated[bool, typer.Option("--yes", help="Go ahead without asking.")]
+Scratch = Annotated[str | None, typer.Option(help="An unused store to work in.")]
+AllowDeletes = Annotated[
+    bool,
+    typer.Option(
+        "--allow-deletes", help="Accept a snapshot that deletes over a tenth of a source."
+    ),
+]
+AllowGap = Annotated[
+    bool, typer.Option("--allow-gap", help="Accept a position far ahead of the live stream.")
+]
 Conf = Annotated[str | None, typer.Option(help="A profile: a name in conf/, or a file.")]
 Store = Annotated[str | None, typer.Option(help="A folder, or hbase://HOST:PORT/PREFIX.")]
 On = Annotated[str, typer.Option(help="The engine to run on: local, hadoop, spark or beam.")]
@@ -33,18 +55,19 @@ AsOf = Annotated[
     list[str] | None,
     typer.Option(help="Log position of the first change that the snapshot lacks. Takes NAME=."),
 ]
-Again = Annotated[
-    bool, typer.Option("--again", help="Bring back a version that `publish --restore` rolled back.")
-]
+Again = Annotated[bool, typer.Option("--again", help="Bring back a version that was rolled back.")]
 Budget = Annotated[
     int | None,
     typer.Option(min=0, help="Keep up to this many bad records as dead letters, and go on."),
 ]
 
 
+RECORDED = "full", "rebuild", "deploy", "rollback", "backfill", "erase", "purge"
+
+
 def drive(
     command: str,
-    path: str,
+    job: str | Job,
     on: str,
     conf: str | None,
     location: str | None,
@@ -52,21 +75,40 @@ def drive(
     error_budget: int | None = None,
 ) -> Counter[str]:
     started, stop = time.monotonic(), terminal.stop_on_signal()
-    job = load_job(path)
+    job = load_job(job)
     profile = Profile(job, conf)
     if error_budget is not None:
         profile.tune(error_budget=error_budget)
-    with (
-        closing(profile.container(on)) as container,
-        profile.store(location) as store,
-        terminal.progress() as show,
-    ):
-        counts = action(Driver(State(job, store), container, profile.conf, stop, show))
+    with ExitStack() as stack:
+        container = stack.enter_context(closing(profile.container(on)))
+        state, figures = State(job, stack.enter_context(profile.store(location))), Counter[str]()
+        if command in RECORDED:
+            figures = stack.enter_context(history.recorded(state, command))
+        show = stack.enter_context(terminal.progress())
+        counts = action(Driver(state, container, profile.conf, stop, show))
+        figures.update(terminal.figures(counts))
     seconds = time.monotonic() - started
     print(
         f"{command} of {job.name}: {terminal.describe(counts)} in {seconds:.1f} s", file=sys.stderr
     )
     return counts
+
+
+@contextmanager
+def summary(command: str, is_wanted: bool, file: TextIO | None = None) -> Iterator[dict[str, Any]]:
+    """For `--json`: print one line however the block ends. It may add `counts`, and more."""
+    started = time.monotonic()
+    found: dict[str, Any] = {"command": command, "outcome": "ok", "error": None}
+    try:
+        yield found
+    except Exception as error:
+        found |= {"outcome": outcome_of(error), "error": described(error)}
+        raise
+    finally:
+        if is_wanted:
+            counts = terminal.figures(found.get("counts", {}))
+            more = {"counts": counts, "seconds": round(time.monotonic() - started, 1)}
+            print(msgspec.json.encode(found | more).decode(), file=file, flush=True)
 
 
 def written(
@@ -95,6 +137,11 @@ def running(
         elif mistakes:
             raise mistakes
         yield state
+
+
+def by_name(path: str, conf: str | None, location: str | None) -> AbstractContextManager[State]:
+    """Open the store for a command that needs none of the job's code, even if that is broken."""
+    return _opened(just_its_name(path) or load_job(path), conf, location, or_staged=True)
 
 
 @contextmanager

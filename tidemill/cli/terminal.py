@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 from rich.console import Console
@@ -33,6 +33,10 @@ LABELS = {
     "pruned": "cell(s) pruned",
     "rejected": "kept as dead letter(s)",
     "replayed": "dead letter(s) replayed",
+    "purged": "row(s) purged",
+    "searched": "row(s) searched",
+    "erased": "place(s) cleaned",
+    "letters erased": "dead letter(s) removed",
     "audited": "row(s) audited",
     "mended": "mended",
     "roots": "root(s) checked",
@@ -53,6 +57,11 @@ def describe(counts: Counter[str]) -> str:
             some = ", ".join(names[:3]) + ", ..." * (len(names) > 3)
             figures.append(f"{counted(len(names), label)} ({some})")
     return ", ".join(figures) or "nothing new"
+
+
+def figures(counts: Mapping[str, int]) -> dict[str, int]:
+    """Return those that a summary shows."""
+    return {name: counts[name] for name in LABELS if counts.get(name)}
 
 
 def counted(number: int, label: str) -> str:

@@ -115,8 +115,7 @@ class Builder:
     ) -> list[Output]:
         root, floor = chain.root, floors[chain.root.name]
         values = {row[MIRROR.key]: newest(cells, floor) for row, cells in rows.items()}
-        tables = dict.fromkeys(step.table for step in chain.steps if step.table)
-        outputs = [self._output(self.context.job.tables[name], values) for name in tables]
+        outputs = [self._output(self.context.job.tables[name], values) for name in chain.tables]
         try:
             self._runners[root.name].run(
                 {key: root.unpack(value) for key, value in values.items() if value},

@@ -60,6 +60,16 @@ class Relation(NamedTuple):
     def shard(self) -> str:
         return shard_name(self.database, self.name)
 
+    def read_by(self, source: SourceSchema) -> "Relation":
+        """Return it with each renamed column also under the name that the source stores."""
+        renamed = {c: field.lower() for c, field in source.aliases.items() if c in self.columns}
+        if len(set(renamed.values())) < len(renamed):
+            raise InputError(f"{self.shard} has two of the names that `from` gives for one column")
+        return self._replace(
+            columns=self.columns | {field: self.columns[c] for c, field in renamed.items()},
+            unique=[tuple(renamed.get(c, c) for c in index) for index in self.unique],
+        )
+
     def key_within(self, source: SourceSchema) -> tuple[str, ...]:
         """Return a unique index that shows the source's key to be unique, if there is one."""
         declared = {field.lower() for field in source.key.fields}
@@ -268,7 +278,9 @@ class Database(Source, ABC):
         if not source.gathers_tables and len(found) > 1:
             both = " and ".join(".".join(each) for each in found[:2])
             raise InputError(f"{source.upstream} may be {both}: say which in `table`")
-        tables_found = [self.describe(*each) for each in self.gathered(source, found)]
+        tables_found = [
+            self.describe(*each).read_by(source) for each in self.gathered(source, found)
+        ]
         for table in tables_found:
             self._check_table(source, table)
         return tables_found

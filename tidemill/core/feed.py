@@ -84,6 +84,8 @@ class Feed:
         self._reader_id = state.reader_id()
         if upstream.name:  # whose new epoch, unlike the job's, begins no new generation
             self._reader_id += f"-{upstream.name}-{upstream.epoch}"
+        if rereads := state.release().rereads.get(upstream.name):
+            self._reader_id += f"-again{rereads}"
         self._error: InputError | None = None
         self._times: dict[str, int] = {}
         """By partition, a time before which all that arrived has been given."""
@@ -149,7 +151,8 @@ class Feed:
         changes: list[Change] = []
         times: dict[str, int] = {}
         self._restarts.refresh()
-        now, self._decoder.snapshot = now_ms(), self._restarts.snapshot.position
+        now, marks = now_ms(), self._restarts.of_sources
+        self._decoder.snapshots = {source: mark.position for source, mark in marks.items()}
         try:
             for item in items:
                 made, time = self._changes(item)

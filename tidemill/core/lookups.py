@@ -79,7 +79,7 @@ class Lookups:
         """Each answer is unpacked afresh, so a step that alters it harms no other root."""
         if read.children:
             return self._children(read, asked_rows)
-        unpack, values = self._state.job.sources[read.source].unpack, self._values
+        unpack, values = self._state.job.sources[read.source].view.unpack, self._values
         return [
             self.answer(read, row)
             if type(row) is list
@@ -133,9 +133,10 @@ class Lookups:
             raise Overfull(min(0.5, MAX_COPIED_BYTES / self._copied))
 
     def _children(self, read: Read, asked_rows: Iterable[Any]) -> list[Any]:
-        source, floor = self._state.job.sources[read.source], self._floors[read.source]
+        source, floor = self._state.job.sources[read.source].view, self._floors[read.source]
+        fields = {source.options.stored_name(field): field for field in source.types}
         decode, unpack, rows = self._place(read)[0].decode, source.unpack, self._rows
-        named, order = itemgetter(*read.fields), itemgetter(*source.key.fields)
+        named, order = itemgetter(*map(fields.get, read.fields)), itemgetter(*source.key.fields)
         as_named = itemgetter(*range(len(read.fields)))
 
         def of(row: Any) -> list[Any]:

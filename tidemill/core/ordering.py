@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from tidemill.formats.message import Row, RowChange
 from tidemill.model.change import (
     BEFORE_MESSAGE,
+    LAST_ROW,
     Change,
     Position,
     position_of,
@@ -21,8 +22,6 @@ from tidemill.state.cells import accepted, floor_for, tag_of
 from tidemill.state.layout import MIRROR, STAMP
 from tidemill.state.state import State
 from tidemill.state.values import LogMark
-
-LAST_ROW = (1 << 32) - 1
 
 
 class Partition:

@@ -47,6 +47,8 @@ class Restarts:
     def __init__(self, state: State, upstream: Upstream) -> None:
         self._state, self._upstream, notes = state, upstream, state.notes()
         self.high, self.snapshot = log_mark(state, upstream), SnapshotMark()
+        self.of_sources: dict[str, SnapshotMark] = {}
+        """The same as `snapshot`, or a later one of that source alone."""
         epochs = range(upstream.epoch)
         cells = (cell.numbered(n, upstream.name) for cell in (LOG_MARK, END_MARK) for n in epochs)
         times = (mark.time_ms for cell in cells if (mark := cell.of(notes)))
@@ -62,7 +64,9 @@ class Restarts:
         self._now = now_ms()
         if time.monotonic() >= self._refresh_at:
             self._refresh_at = time.monotonic() + REFRESH_S
-            self.snapshot = self._state.release().snapshot(self._upstream.name)
+            release, upstream = self._state.release(), self._upstream
+            self.snapshot, sources = release.snapshot(upstream.name), self._state.job.captured
+            self.of_sources = {n: release.snapshot_of(s, upstream) for n, s in sources.items()}
             ours, theirs = self.high, log_mark(self._state, self._upstream)
             ours.servers = sorted({*ours.servers, *theirs.servers})
             ours.databases = theirs.databases | ours.databases
@@ -112,7 +116,7 @@ class Restarts:
             self._server = f"{change.server or ''} {str(change.file).rpartition('.')[0]}"
         server = self._server
         if time_ms is not None:
-            for mark in high, self.snapshot:
+            for mark in high, self.of_sources.get(made.source, self.snapshot):
                 if position < mark.position and mark.time_ms:
                     files = mark.position[0] - position[0]
                     is_same = mark is not high or high.server in ("", server)

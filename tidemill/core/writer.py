@@ -301,11 +301,14 @@ class Writer:
 
     def _reject_patches(self, patches: dict[bytes, Change], generation: bytes) -> None:
         for change in _lacking(patches, self.state.get(patches), self.state.floors()).values():
-            upstream = self._job.upstream_of(self._job.sources[change.source], change.version)
-            if position_of(change.version) < self._view().release.snapshot(upstream.name).end:
+            source = self._job.sources[change.source]
+            upstream = self._job.upstream_of(source, change.version)
+            if position_of(change.version) < self._view().release.snapshot_of(source, upstream).end:
                 continue  # the row was deleted before the snapshot got to it
+            if self._job.narrow and source.name not in self._job.narrow.sources:
+                continue  # its snapshot is yet to be loaded
             problem = (
-                f"{change.source} {self._job.sources[change.source].key.describe(change.key)}: the "
+                f"{change.source} {source.key.describe(change.key)}: the "
                 "change leaves fields out, and the store has no row to take them from. Run "
                 f"`tidemill full` first, or set {FULL_ROWS}"
             )
@@ -327,7 +330,7 @@ class Writer:
         floor = self._job.upstream_of(source, change.version).floor_name(source)
         self.state.truncate(floor, generation + change.version)
         for root, chain in self._job.chains.items():
-            if name in (root, *(read.source for read in chain.reads)):
+            if name in chain.sources:
                 start = self.mirror.prefixes[root]
                 for pending in self.build_range(chain, start, after(start)):
                     self.propagate(pending)

@@ -26,6 +26,8 @@ def spell(
     schema: Any, connector: object, source: SourceSchema, row: Mapping[str, Any]
 ) -> Mapping[str, Any]:
     columns, spelled = _columns(schema), dict(row)
+    if source.aliases:
+        columns = {folded(source.aliases.get(name, name)): each for name, each in columns.items()}
     for field, kind in source.types.items():
         if (value := row.get(field)) is None:
             continue

@@ -42,7 +42,8 @@ class Decoder:
         self.foreign_keys = list(job.foreign_keys)
         self.parents: dict[str, SourceSchema] = {}
         """Tables that are no sources, and matter only for what they cascade to."""
-        self.snapshot: Position = LOWEST
+        self.snapshots: dict[str, Position] = {}
+        """The position of each source's."""
         self.notes: set[str] = set()
         """For the summary: `ignored:` columns, `absent:` fields and `other:` tables."""
 
@@ -121,7 +122,8 @@ class Decoder:
 
     def _changes(self, source: SourceSchema, given: RowChange, message: Message) -> list[Change]:
         position = self._position(given, message)
-        if position == LOWEST < self.snapshot and given.op == "read":
+        snapshot = self.snapshots.get(source.name, LOWEST)
+        if position == LOWEST < snapshot and given.op == "read":
             return []  # the dump has loaded that row, or knows it to be gone
         # A row of the tool's own snapshot comes before a change at its position.
         run = change.TOOLS_SNAPSHOT if given.op == "read" else change.AFTER_EVERY_RUN
@@ -130,7 +132,7 @@ class Decoder:
                 source, given, self._upstream.version(source, position, run), message.place
             )
         except InputError:
-            if position < self.snapshot and not given.is_tombstone:
+            if position < snapshot and not given.is_tombstone:
                 return []  # as from before a column was added. It would be dropped anyway
             raise
         if self.foreign_keys and given.cascades:
@@ -196,7 +198,8 @@ class Decoder:
         self, source: SourceSchema, given: RowChange, row: Row, at: bytes, place: str
     ) -> Change | None:
         """The short way, for a whole row that keeps its key and has no value in an encoding."""
-        if not (given.is_plain and row.keys() >= source.types.keys()) or source.options.encodings:
+        is_whole = given.is_plain and row.keys() >= source.types.keys()
+        if not is_whole or source.options.encodings or source.aliases:
             return None
         before = given.before or row
         for field in source.key.fields:

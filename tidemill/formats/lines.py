@@ -66,7 +66,11 @@ def respelled(source: SourceSchema, raw: Mapping[str, Any]) -> Mapping[str, Any]
     if raw.keys() <= source.types.keys():
         return raw
     spellings = {folded(field): field for field in source.declared if field not in raw}
-    return {spellings.get(folded(name), name): value for name, value in raw.items()}
+    spellings |= source.aliases
+    named = {spellings.get(folded(name), name): raw[name] for name in raw}
+    if source.aliases and len(named) < len(raw):
+        raise InputError(f"a column of {source.name} comes under two of the names in its `from`")
+    return named
 
 
 def _pairs(text: str, spec: PairsSpec) -> dict[str, str]:

@@ -3,7 +3,7 @@
 import graphlib
 import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tidemill.jobfile.code import Code
@@ -14,7 +14,7 @@ from tidemill.model.executor import Executor
 from tidemill.model.job import Step
 from tidemill.model.schemas import SourceSchema, Table
 from tidemill.model.spec import Pace, StepSpec
-from tidemill.model.wiring import Shape, Wiring
+from tidemill.model.wiring import Read, Shape, Wiring
 
 
 @dataclass(frozen=True)
@@ -134,10 +134,15 @@ class ChainChecker:
             many=many,
             depths=tuple(len(flow.scope) for flow in inputs),
             round=round_,
-            read=wiring.read,
+            read=self._as_stored(wiring.read),
             table=wiring.table,
             pace=pace,
         )
+
+    def _as_stored(self, read: Read | None) -> Read | None:
+        if read and (source := self.sources.get(read.source)):
+            return replace(read, fields=tuple(map(source.options.stored_name, read.fields)))
+        return read
 
     def _params(
         self, name: str, given: dict[str, Any], executor: type[Executor]

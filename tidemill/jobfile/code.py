@@ -28,6 +28,9 @@ class Code:
         self._folder = folder.resolve()
         self.texts: dict[str, str] = {}
         """The source of each one that the steps name, or that those import."""
+        self.trees: dict[str, ast.Module] = {}
+        self._named: dict[str, list[str]] = {}
+        """What the imports of each one name."""
         self.paths: list[Path] = []
         self.imports: set[str] = set()
         """The top-level names of all other modules that are named or imported."""
@@ -47,6 +50,16 @@ class Code:
         loaded = plugins.load(kind, name)
         self.imports.add(plugins.installed(kind)[name].module.partition(".")[0])
         return loaded
+
+    def imported_by(self, module: str) -> set[str]:
+        """Name all that importing a module imports. That is itself only in a cycle."""
+        found: set[str] = set()
+        todo = [module.rpartition(".")[0], *self._named.get(module, ())]
+        while todo:
+            if (name := todo.pop()) and name not in found:
+                found.add(name)
+                todo += name.rpartition(".")[0], *self._named.get(name, ())
+        return found
 
     def _import(self, name: str) -> Any:
         with _lock:
@@ -75,9 +88,10 @@ class Code:
                     raise ValueError(f"{path.name} has the name of a standard module; rename it")
                 text = path.read_text(encoding="utf-8-sig")
                 tree = ast.parse(text, path.name)
-                self.texts[name] = text
+                self.texts[name], self.trees[name] = text, tree
                 self.paths.append(path)
-                for imported in _imports(tree, package or name.rpartition(".")[0]):
+                self._named[name] = list(_imports(tree, package or name.rpartition(".")[0]))
+                for imported in self._named[name]:
                     self._collect(imported)
                 return
         if "." not in name and not base.is_dir():

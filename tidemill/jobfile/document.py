@@ -1,6 +1,7 @@
 """A YAML file that collects its mistakes, each with its line and column."""
 
-from collections.abc import Iterator
+import io
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
@@ -17,11 +18,13 @@ Where = tuple[str | int, ...]
 
 
 class Document:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, mapping: Mapping[str, Any] | None = None) -> None:
+        """A mapping stands for the text of the file. Its mistakes are placed by their keys."""
+        self.path, self.is_file = path, mapping is None
         self._problems: dict[tuple[int, int, str], None] = {}
         try:
-            self._tree = _parse(path.read_text(encoding="utf-8-sig"))
+            self.text = path.read_text(encoding="utf-8-sig") if self.is_file else _yaml(mapping)
+            self._tree = _parse(self.text)
         except MarkedYAMLError as error:
             place = f"{path}:{error.problem_mark.line + 1}:{error.problem_mark.column + 1}"
             raise JobError(f"{place}: {str(error.problem).partition(' with value')[0]}") from None
@@ -30,6 +33,8 @@ class Document:
         self.data = _plain(self._tree)
 
     def report(self, where: Where, message: str, *, at_key: bool = False) -> None:
+        if where and not self.is_file:
+            message = f"{'.'.join(map(str, where))}: {message}"
         self._problems[*self._locate(where, at_key), message] = None
 
     @contextmanager
@@ -74,7 +79,10 @@ class Document:
             return None
 
     def raise_problems(self) -> None:
-        lines = [f"{self.path}:{n}:{column}: {text}" for n, column, text in sorted(self._problems)]
+        lines = [
+            f"{self.path}:{line}:{column}: {text}" if self.is_file else text
+            for line, column, text in sorted(self._problems)
+        ]
         if lines:
             raise JobError("\n".join(lines))
 
@@ -99,6 +107,20 @@ class Document:
 def _parse(text: str) -> Any:
     """Slow, and every session loads its job. Nothing alters the tree."""
     return YAML().load(text)
+
+
+def _yaml(mapping: Any) -> str:
+    def plain(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: plain(each) for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(plain, value))
+        if callable(value):
+            raise ValueError(f"name {value!r} by text, as in `MODULE:NAME`, for other machines")
+        return value
+
+    YAML().dump(plain(mapping), text := io.StringIO())
+    return text.getvalue()
 
 
 def _model_at(model: Any, where: Where) -> Any:

@@ -1,18 +1,20 @@
 """Read a job file, and report every mistake in it at once."""
 
 import graphlib
-import hashlib
-import json
 import re
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+from tidemill.jobfile import logic
 from tidemill.jobfile.chain import ChainChecker
 from tidemill.jobfile.code import Code
 from tidemill.jobfile.document import Document
+from tidemill.jobfile.mappings import defined_in, written_out
 from tidemill.jobfile.outputs import check_outputs
 from tidemill.jobfile.sources import check_foreign_keys
-from tidemill.jobfile.subchains import lay_out
+from tidemill.jobfile.subchains import Placed, lay_out
 from tidemill.jobfile.tables import Tables
 from tidemill.jobfile.variables import Variables
 from tidemill.model.errors import JobError, unknown
@@ -20,18 +22,37 @@ from tidemill.model.job import Chain, Job, Step
 from tidemill.model.spec import JobSpec, ReceiverSpec, SubchainSpec
 from tidemill.model.upstreams import Upstream
 
-TIMING = "time", "arrived", "lateness"
+JobLike = str | Path | Mapping[str, Any] | Job
 
 
-def load_job(path: str | Path) -> Job:
-    """Load a job from its file or its folder, or raise JobError with all of its mistakes."""
-    file = job_file(path)
-    document, code = Document(file), Code(file.parent)
+def load_job(path: JobLike, folder: str | Path = ".") -> Job:
+    """Load a job, or raise JobError with all of its mistakes.
+
+    Give its file, its folder, a Python file that defines `job`, or a mapping with the keys of a job
+    file. A mapping's modules and data files are in `folder`.
+    """
+    if isinstance(path, Job):
+        return path
+    if isinstance(path, Mapping):
+        return _from_mapping(path, Path(folder).resolve() / "job")
+    if (file := job_file(path)).suffix == ".py":
+        return _from_mapping(defined_in(file), file.resolve())
+    return _load(Document(file))
+
+
+def _from_mapping(mapping: Mapping[str, Any], place: Path) -> Job:
+    """It is written out as a job file, which is what the store and other machines get."""
+    checked = _load(document := Document(place, mapping))
+    return replace(_load(Document(written_out(checked, document))), place=place)
+
+
+def _load(document: Document) -> Job:
+    file, code = document.path.resolve(), Code(document.path.parent)
     spec = document.validate(JobSpec, document.data)
     known = Tables(document)
     variables = Variables(known)
     known.check_all()
-    chains = _chains(document, code, known)
+    chains, placed = _chains(document, code, known)
     _check_written(document, document.section("tables"), chains)
     levels = _levels(document, known, chains)
     receivers = {
@@ -49,16 +70,17 @@ def load_job(path: str | Path) -> Job:
     assert spec
     read = [step.read.source for steps in chains.values() for step in steps if step.read]
     sources = {name: each for name in (*known.inputs, *chains, *read) if (each := known[name])}
-    return Job(
-        path=file.resolve(),
+    paths = [*[file] * document.is_file, *code.paths, *data]
+    job = Job(
+        path=file,
         name=spec.name,
         position_kind=spec.versions,
         epoch=spec.epoch,
-        sources=sources,
+        sources={name: each.stored for name, each in sources.items()},
         tables={name: table for name, table in known.tables.items() if table},
         chains={root: Chain(sources[root], steps) for root, steps in chains.items()},
-        logic=_digest(spec, code, data),
-        files={path: path.stat().st_mtime_ns for path in (file.resolve(), *code.paths, *data)},
+        logic="",
+        files={path: path.stat().st_mtime_ns for path in paths},
         imports=frozenset(code.imports | set(spec.requires)),
         levels=levels,
         shards=spec.shards,
@@ -66,11 +88,16 @@ def load_job(path: str | Path) -> Job:
         absences=variables.absences,
         receivers={name: receiver for name, receiver in receivers.items() if receiver},
         upstreams=upstreams,
+        format_1_logic=logic.format_1_logic(spec, code, data),
     )
+    found = logic.fingerprints(job, spec, placed, code, data)
+    return replace(job, logic=logic.logic(job, found), fingerprints=found)
 
 
 def job_file(path: str | Path) -> Path:
     file = Path(path) / "job.yaml" if Path(path).is_dir() else Path(path)
+    if Path(path).is_dir() and not file.exists() and (Path(path) / "job.py").is_file():
+        return Path(path) / "job.py"
     if not file.is_file():
         raise JobError(f"{file}: no such job file")
     return file
@@ -78,9 +105,23 @@ def job_file(path: str | Path) -> Path:
 
 def just_its_name(path: str | Path) -> Job | None:
     """Return enough of a job that does not load to find its state."""
-    file = job_file(path)
-    name = re.search(rb"^name:\W*([\w-]+)", file.read_bytes(), re.MULTILINE)
-    return name and Job(file.resolve(), name[1].decode(), "", 0, {}, {}, {}, "", {}, frozenset())
+    if (file := job_file(path)).suffix == ".py":
+        try:
+            name = defined_in(file).get("name")
+        except JobError as error:
+            raise JobError(
+                f"{error}. For this command, a job file with just its `name` does"
+            ) from None
+    else:
+        try:
+            data = Document(file).data
+            name = data.get("name") if isinstance(data, dict) else None
+        except JobError:
+            found = re.search(rb"^name:\W*([\w-]+)", file.read_bytes(), re.MULTILINE)
+            name = found and found[1].decode()
+    if not isinstance(name, str):
+        return None
+    return Job(file.resolve(), name, "", 0, {}, {}, {}, "", {}, frozenset())
 
 
 def _upstreams(document: Document, spec: JobSpec, known: Tables) -> dict[str, Upstream]:
@@ -100,22 +141,28 @@ def _upstreams(document: Document, spec: JobSpec, known: Tables) -> dict[str, Up
     return found
 
 
-def _chains(document: Document, code: Code, known: Tables) -> dict[str, tuple[Step, ...]]:
+def _chains(
+    document: Document, code: Code, known: Tables
+) -> tuple[dict[str, tuple[Step, ...]], dict[str, dict[str, Placed]]]:
+    """Return each chain's steps: checked, and as the file gives them."""
     subchains = {
         name: document.validate(SubchainSpec, raw, ("subchains", name))
         for name, raw in document.section("subchains").items()
     }
     declared = {name: known.tables[name] for name in document.section("tables")}
     chains: dict[str, tuple[Step, ...]] = {}
+    placed: dict[str, dict[str, Placed]] = {}
     for root, raw in document.section("chains").items():
         if root not in known:
             document.report(("chains", root), unknown("source", root, known), at_key=True)
         if isinstance(raw, dict):
-            steps = dict(lay_out(document, subchains, raw, ("chains", root), {root: root}))
+            placed[root] = steps = dict(
+                lay_out(document, subchains, raw, ("chains", root), {root: root})
+            )
             chains[root] = ChainChecker(document, code, known, declared, root).check(steps)
     for root, more in known.steps.items():
         chains[root] = tuple(sorted([*chains.get(root, ()), *more], key=lambda step: step.round))
-    return chains
+    return chains, placed
 
 
 def _levels(
@@ -169,24 +216,3 @@ def _data_files(document: Document, patterns: Iterable[str]) -> list[Path]:
             document.report(("files", index), f"no file in the job's folder matches {pattern!r}")
         found.update(files)
     return sorted(found)
-
-
-def _digest(spec: JobSpec, code: Code, data: Iterable[Path]) -> str:
-    fields = {name: source["fields"] for name, source in spec.sources.items()}
-    steps: list[object] = [spec.chains, spec.subchains]
-    timing = {name: [each.get(o) for o in TIMING] for name, each in spec.sources.items()}
-    rules = {name: rule | {"send": None} for name, rule in spec.rules.items()}
-    steps += [timing, _unsent(spec.totals), _unsent(spec.variables), rules]
-    steps += [spec.expressions] * (spec.expressions != "python")
-    text = json.dumps(
-        [fields, _unsent(spec.tables), steps, sorted(code.texts.items())], default=str
-    )
-    digest = hashlib.sha256(text.encode())
-    for path in data:
-        digest.update(path.read_bytes())
-    return digest.hexdigest()[:16]
-
-
-def _unsent(tables: Mapping[str, Mapping[str, object]]) -> dict[str, object]:
-    """Where rows are sent does not change them, so a new receiver needs no rebuild."""
-    return {name: {k: v for k, v in each.items() if k != "send"} for name, each in tables.items()}

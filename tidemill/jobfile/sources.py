@@ -13,7 +13,7 @@ from tidemill.model.spec import PollSpec, SourceSpec
 from tidemill.model.types import Type, parse_type
 
 FOR_EVENTS = {"id", "arrived", "lateness", "keep", "pairs", "pattern", "time_format"}
-FOR_CHANGES = {"upstream", "foreign_keys", "encodings", "defaults"}
+FOR_CHANGES = {"upstream", "foreign_keys", "encodings", "defaults", "read_from"}
 
 
 def check_source(document: Document, name: str, raw: Any) -> SourceSchema | None:
@@ -32,7 +32,7 @@ def check_source(document: Document, name: str, raw: Any) -> SourceSchema | None
         upstreams = document.section("upstreams")
         for within, message in *_mistakes(spec), *_capture_mistakes(spec, upstreams):
             document.report((*where, *within), message, at_key=True)
-    return None if problems else SourceSchema(name, spec)
+    return None if problems else SourceSchema.declared_as(name, spec)
 
 
 def check_key(
@@ -81,7 +81,8 @@ def _mistakes(spec: SourceSpec) -> Iterable[tuple[Where, str]]:
 def _capture_mistakes(spec: SourceSpec, upstreams: Collection[str]) -> Iterable[tuple[Where, str]]:
     if spec.poll or not spec.key:
         for option in sorted(FOR_CHANGES & spec.model_fields_set):
-            yield (option,), f"`{option}` is for a table that has a log of changes"
+            key = SourceSpec.model_fields[option].alias or option
+            yield (key,), f"`{key}` is for a table that has a log of changes"
         if len(spec.table or ()) > 1:
             yield ("table",), "only a table that has a log of changes can have shards"
     elif upstreams and not spec.upstream:
@@ -90,9 +91,14 @@ def _capture_mistakes(spec: SourceSpec, upstreams: Collection[str]) -> Iterable[
         yield ("upstream",), unknown("upstream", name, upstreams)
     if len(set(spec.upstream or ())) < len(spec.upstream or ()):
         yield ("upstream",), "an upstream is named twice"
-    for option in "encodings", "defaults":
-        for field in getattr(spec, option).keys() - spec.fields.keys():
+    by_field = {"encodings": spec.encodings, "defaults": spec.defaults, "from": spec.read_from}
+    for option, given in by_field.items():
+        for field in given.keys() - spec.fields.keys():
             yield (option, field), unknown("field", field, spec.fields)
+    columns = [name.lower() for f in spec.fields for name in spec.read_from.get(f, [f])]
+    for field, names in spec.read_from.items():
+        for name in (name for name in names if columns.count(name.lower()) > 1):
+            yield ("from", field), f"the column {name!r} is read twice"
     for field in spec.defaults.keys() & spec.fields.keys():
         try:
             convert(field, parse_type(spec.fields[field]), spec.defaults[field])

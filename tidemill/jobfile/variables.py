@@ -182,7 +182,8 @@ class Variables:
                 return None
             return {field: record[field] for field in fields} | {END: end}
 
-        read = Read(expect.name, ours.fields, children=True, own=ours.fields == after.key.fields)
+        columns = tuple(map(expect.options.stored_name, ours.fields))
+        read = Read(expect.name, columns, children=True, own=ours.fields == after.key.fields)
         asking = own_step(name, ask, [after.name], read=read)
         steps = asking, own_step(name, absent, [after.name, *asking.outputs], table=name, round=1)
         self._tables.steps.setdefault(after.name, []).extend(steps)

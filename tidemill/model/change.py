@@ -37,6 +37,9 @@ BEFORE_MESSAGE = AFTER_EVERY_RUN - 1
 """That of a tombstone, which borrows the position of the message after it."""
 CASCADES = TOOLS_SNAPSHOT - 2
 """Each foreign key has one a little below this."""
+BACKFILLS = 1 << 63
+"""With a ticket added, the run of a backfill's rows."""
+LAST_ROW = (1 << 32) - 1
 TOMBSTONE = b""
 PARTIAL = b"\xc1"
 """Begins a value that holds only some fields. No packed record begins with it."""
@@ -46,6 +49,8 @@ CONDITION = "\0"
 """Its entry for that parent's key, and for whether the row is deleted."""
 SHARD = ""
 """In a source that gathers tables, the entry that names a value's table. Alone, it is a delete."""
+GUESSED = "\1"
+"""The entry that lists the fields whose values are a snapshot's, and not this change's own."""
 EVERY_KEY = b""
 """The key of a truncate, or of a cascade."""
 
@@ -166,6 +171,14 @@ def version(epoch: int, position: Position, run: int = AFTER_EVERY_RUN) -> bytes
 def just_above(version: bytes) -> bytes:
     """Return the version of a dump's record that was replayed. Runs are even, so no dump has it."""
     return version and (int.from_bytes(version) | 1).to_bytes(len(version))
+
+
+def just_before(position: Position) -> Position:
+    """Return one that lies above every earlier change, and below a snapshot at this position."""
+    number, offset, row = position
+    if row:
+        return number, offset, row - 1
+    return (number, offset - 1, LAST_ROW) if offset else (number - 1, (1 << 64) - 1, LAST_ROW)
 
 
 def position_of(version: bytes) -> Position:

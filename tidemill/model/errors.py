@@ -7,6 +7,9 @@ from collections.abc import Iterable
 class TidemillError(Exception):
     """Something that the user can put right."""
 
+    outcome = "refused"
+    """How `--json` and `history` class a command that it ends."""
+
 
 class WrongArgument(TidemillError, ValueError):
     """A caller in Python gave something that makes no sense."""
@@ -15,17 +18,43 @@ class WrongArgument(TidemillError, ValueError):
 class JobError(TidemillError):
     """Mistakes in a job or a profile, one to a line."""
 
+    outcome = "bad_input"
+
 
 class InputError(TidemillError):
     """A record or a file that cannot be read."""
+
+    outcome = "bad_input"
+
+
+class Unreachable(InputError):
+    """The server of an input does not answer."""
+
+    outcome = "outage"
+
+
+class Implausible(InputError):
+    """A guard has refused a snapshot that can be read."""
+
+    outcome = "refused"
 
 
 class StoreError(TidemillError):
     """The store refused a call, or stayed out of reach."""
 
+    outcome = "outage"
+
 
 class DamagedRow(TidemillError):
     """A stored row does not fit its table's fields."""
+
+    outcome = "failed"
+
+
+class WrongRows(TidemillError):
+    """A check of the store has run to its end, and has found something."""
+
+    outcome = "failed"
 
 
 class NeedsDump(TidemillError):
@@ -34,6 +63,8 @@ class NeedsDump(TidemillError):
 
 class TakenOver(TidemillError):
     """Another version of the job now owns the store."""
+
+    outcome = "superseded"
 
 
 class Rejected(TidemillError):
@@ -50,6 +81,7 @@ class ReceiverError(TidemillError):
 
     def __init__(self, message: str, is_lasting: bool = False) -> None:
         super().__init__(message)
+        self.outcome = "refused" if is_lasting else "outage"
         self.is_lasting = is_lasting
         """It will not pass until someone acts."""
 
@@ -57,9 +89,13 @@ class ReceiverError(TidemillError):
 class EngineError(TidemillError):
     """The engine failed, and no task gave a reason of its own."""
 
+    outcome = "outage"
+
 
 class StepError(TidemillError):
     """A step failed on the row of `source` that has `key`."""
+
+    outcome = "failed"
 
     def __init__(self, message: str, source: str = "", key: bytes = b"", step: str = "") -> None:
         super().__init__(message)
@@ -81,9 +117,15 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> str:
 class Stopped(TidemillError):
     """The driver asked for the work to end."""
 
+    outcome = "stopped"
+
 
 def described(error: BaseException) -> str:
     """Name the kind of an error, unless it is ours and so speaks for itself."""
     if isinstance(error, MemoryError):
         return "out of memory: lower `page_rows` or `batch_records` in the profile's `worker`"
     return str(error) if isinstance(error, TidemillError) else f"{type(error).__name__}: {error}"
+
+
+def outcome_of(error: BaseException) -> str:
+    return error.outcome if isinstance(error, TidemillError) else "failed"

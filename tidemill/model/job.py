@@ -1,11 +1,13 @@
 """A job that has passed its checks."""
 
 import hashlib
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from tidemill.model.aggregates import Aggregates
 from tidemill.model.cascades import ForeignKey, cascades
@@ -15,9 +17,14 @@ from tidemill.model.executor import Executor
 from tidemill.model.expression import Expression
 from tidemill.model.records import Key, Record, pack
 from tidemill.model.schemas import SourceSchema, Table
-from tidemill.model.spec import AbsenceSpec, Pace, ReceiverSpec, RuleSpec
+from tidemill.model.spec import AbsenceSpec, Pace, ReceiverSpec, RuleSpec, SourceSpec
 from tidemill.model.upstreams import Upstream
 from tidemill.model.wiring import Read
+
+BY_FIELD = "fields", "from", "defaults", "encodings"
+"""The options of a source that have an entry for each field."""
+WINDOWS = "(windows)"
+"""Stands, among the roots of a job's chains, for all of its variables and their rules."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +61,14 @@ class Chain:
     @cached_property
     def reads(self) -> list[Read]:
         return list(dict.fromkeys(step.read for step in self.steps if step.read))
+
+    @cached_property
+    def sources(self) -> set[str]:
+        return {self.root.name, *(read.source for read in self.reads)}
+
+    @cached_property
+    def tables(self) -> list[str]:
+        return list(dict.fromkeys(step.table for step in self.steps if step.table))
 
     def label(self, step: Step) -> str:
         """Name a step among those of all chains."""
@@ -141,6 +156,14 @@ class Route:
         return hashlib.sha256(pack(place)).hexdigest()[:12]
 
 
+class Widening(msgspec.Struct, frozen=True):
+    """What workers mirror beyond their own job, while a dump prepares the store for the next."""
+
+    sources: dict[str, dict[str, Any]]
+    """The options of each source that is new, or has new fields."""
+    indexes: list[tuple[str, tuple[str, ...]]]
+
+
 @dataclass(frozen=True)
 class Job:
     path: Path
@@ -167,6 +190,14 @@ class Job:
     receivers: dict[str, ReceiverSpec] = field(default_factory=dict)
     upstreams: dict[str, Upstream] = field(default_factory=dict)
     """Always with the nameless one."""
+    fingerprints: dict[str, str] = field(default_factory=dict)
+    """A digest of the logic of each *part*: a chain, by its root, or WINDOWS."""
+    format_1_logic: str = ""
+    place: Path | None = None
+    """If Python built it, where. Its `path` is then a temporary copy."""
+    widening: "Widening | None" = None
+    narrow: "Job | None" = None
+    """Both are set for a job that `widened` gave."""
 
     @cached_property
     def inputs(self) -> dict[str, SourceSchema]:
@@ -222,7 +253,34 @@ class Job:
         """Each (source, fields) by which some step, or a foreign key, asks for children."""
         reads = (read for chain in self.chains.values() for read in chain.reads)
         asked = {(read.source, read.fields) for read in reads if read.children}
-        return sorted(asked | {(key.child, key.by) for key in self.foreign_keys})
+        asked |= {(key.child, key.by) for key in self.foreign_keys}
+        more = self.widening.indexes if self.widening else ()
+        return sorted(asked.union(index for index in more if index[0] in self.sources))
+
+    def parts_reading(self, sources: Collection[str]) -> set[str]:
+        """Name the chains whose rows follow from these sources, through any layers."""
+        changed, parts = set(sources), set()
+        for chain in (self.chains[root] for level in self.levels for root in level):
+            if chain.sources & changed:
+                parts.add(chain.root.name)
+                changed.update(set(chain.tables) - self.inputs.keys())
+        return parts
+
+    def widened(self, widening: "Widening | None") -> "Job":
+        """Return the job that writes the same rows, and mirrors more."""
+        if not widening:
+            return self
+        sources = dict(self.sources)
+        for name, options in widening.sources.items():
+            known = self.sources.get(name)
+            old = known.options.spelled() if known else {}
+            both = {key: old.get(key, {}) | options.get(key, {}) for key in BY_FIELD}
+            wide = SourceSchema(name, SourceSpec(**options | both))
+            if known:  # most of whose rows still lack the new fields
+                wide.view, wide.unpack = known.view, known.unpack
+            if set(wide.upstreams) <= self.upstreams.keys():  # nobody follows one that is new
+                sources[name] = wide
+        return replace(self, sources=sources, widening=widening, narrow=self)
 
     def deletion(
         self, source: SourceSchema, record: Mapping[str, Any], upstream: Upstream, at: Position

@@ -24,6 +24,12 @@ ENTRIES = "entries"
 
 
 class SourceSchema(Schema):
+    """A declared source, or a table that serves as one: its fields, key and options.
+
+    Connectors and mirrors go by the names of its columns, in `stored`. Chains go by those of its
+    fields, in `view`. Both are this very object, unless `from` renames some field.
+    """
+
     def __init__(self, name: str, spec: SourceSpec, table: "Table | None" = None) -> None:
         self.is_event, self.is_table = not spec.key, table is not None
         self.declared = list(spec.fields)
@@ -46,6 +52,35 @@ class SourceSchema(Schema):
             self.origin = table.root.origin
         if self.is_event or table:
             self.unpack = self._tolerant(self.unpack)
+        self.stored: SourceSchema = self
+        self.view: SourceSchema = self
+        self.aliases = {
+            column.lower(): field for field, names in spec.read_from.items() for column in names
+        }
+        """In lower case, each name that a renamed column has had, with its field."""
+
+    @classmethod
+    def declared_as(cls, name: str, spec: SourceSpec) -> "SourceSchema":
+        """Return the view."""
+        view = cls(name, spec)
+        if spec.read_from:
+            view.stored = stored = cls(name, spec.as_stored())
+            stored.view, names = view, list(zip(view.types, stored.types, strict=True))
+
+            def unpack(value: bytes) -> Record:
+                record = stored.unpack(value)
+                return {field: record[column] for field, column in names}
+
+            view.unpack = unpack
+        return view
+
+    def field_of(self, column: str) -> str | None:
+        """Return the field that a column upstream is read into, in any letter case."""
+        return self._fields_by_column.get(column.lower())
+
+    @cached_property
+    def _fields_by_column(self) -> dict[str, str]:
+        return {field.lower(): field for field in self.types} | self.aliases
 
     def name_for(self, table: str, databases: Iterable[object] = ()) -> str | None:
         """Return the one of `tables` that names this table, in any letter case."""

@@ -48,10 +48,10 @@ def _sink(text: str) -> str:
 
 
 Name = Annotated[str, AfterValidator(_name)]
-Span = Annotated[int, BeforeValidator(parse_span)]
-Period = Annotated[int, BeforeValidator(parse_span), Field(gt=0)]
+Span = Annotated[int, BeforeValidator(parse_span, int | str)]
+Period = Annotated[int, Field(gt=0), BeforeValidator(parse_span, int | str)]
 Pattern = Annotated[str, AfterValidator(_pattern)]
-Names = Annotated[list[str], BeforeValidator(_listed), Field(min_length=1)]
+Names = Annotated[list[str], Field(min_length=1), BeforeValidator(_listed, list[str] | str)]
 TypeName = Annotated[str, AfterValidator(lambda spelling: parse_type(spelling).name)]
 Fields = Annotated[dict[str, TypeName], Field(min_length=1)]
 
@@ -103,6 +103,12 @@ class ForeignKeySpec(Options):
 class SourceSpec(Options):
     fields: Fields = Field(description="The fields to read and keep, with their types.")
     key: Names | None = Field(None, description="The primary key. A source of events has none.")
+    read_from: dict[str, Names] = Field(
+        {},
+        alias="from",
+        description="A field's column, if it has another name. For one that was renamed, all of "
+        "its names, the oldest last.",
+    )
     time: str | None = Field(None, description="When it happened: a timestamp, or an int of ms.")
     id: Names | None = Field(None, description="What names an event; by default its content.")
     arrived: str | None = Field(None, description="When the event reached the broker.")
@@ -150,6 +156,29 @@ class SourceSpec(Options):
         "lru", description="How a worker holds what `lookup` reads: `lru`, `whole` or `none`."
     )
     nulls: list[str] | None = Field(None, description="The texts that mean null in those files.")
+
+    def stored_name(self, field: str) -> str:
+        """A mirror keeps a field under its column's oldest name, so that either can be renamed."""
+        return self.read_from.get(field, [field])[-1]
+
+    def spelled(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", by_alias=True, exclude_defaults=True)
+
+    def as_stored(self) -> Self:
+        name = self.stored_name
+
+        def by_column(options: dict[str, Any]) -> dict[str, Any]:
+            return {name(field): value for field, value in options.items()}
+
+        named = {option: getattr(self, option) for option in ("fields", "defaults", "encodings")}
+        changed: dict[str, Any] = {option: by_column(each) for option, each in named.items()}
+        changed["read_from"] = by_column({f: n for f, n in self.read_from.items() if len(n) > 1})
+        changed["key"] = self.key and list(map(name, self.key))
+        changed["time"] = self.time and name(self.time)
+        changed["foreign_keys"] = [
+            key.model_copy(update={"by": list(map(name, key.by))}) for key in self.foreign_keys
+        ]
+        return self.model_copy(update=changed)
 
 
 class Stored(Options):

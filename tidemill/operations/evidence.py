@@ -42,7 +42,7 @@ def source_rows(state: State, rows: Mapping[bytes, Cells]) -> Iterator[SourceRow
     indexes = {i.prefix: (n, i) for n, each in mirror.indexes.items() for i in each.values()}
 
     def described(name: str, key: bytes, cells: Cells) -> SourceRow:
-        source, value = state.job.sources[name], newest(cells, floors[name])
+        source, value = state.job.sources[name].view, newest(cells, floors[name])
         stamp = max(accepted(cells, floors[name]), default=b"")
         version = _version(state, source, stamp[STAMP.version]) if stamp else "never seen"
         if stamp and not value:

@@ -1,15 +1,18 @@
 """Put a changed job in the place of the running one, unless it would fail."""
 
+import dataclasses
+import logging
 import time
 import uuid
-from collections.abc import Callable
-
-from msgspec.structs import replace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 from tidemill.jobfile.load import load_job
-from tidemill.model.errors import NeedsDump, TidemillError
+from tidemill.model.errors import NeedsDump, StoreError, TidemillError
+from tidemill.model.job import Job
 from tidemill.model.settings import Tuning
 from tidemill.runtime import revisions, trial
+from tidemill.runtime.work import unpack
 from tidemill.state import owners, releases
 from tidemill.state.heartbeat import DUMP, heartbeats
 from tidemill.state.layout import PROPOSED
@@ -17,7 +20,8 @@ from tidemill.state.state import State
 from tidemill.state.values import Heartbeat, Release
 
 WAIT_S = 60
-ROLLBACKS_KEPT = 100
+
+log = logging.getLogger("tidemill")
 
 
 def earlier_revision(state: State) -> str:
@@ -30,49 +34,64 @@ def earlier_revision(state: State) -> str:
     return left[0]
 
 
+def restored(state: State, id: str) -> Job:
+    """Unpack a revision beside the job's own files, for the user to compare, and load it."""
+    place = state.job.place or state.job.path
+    folder = place.parent / ".tidemill" / "versions" / id
+    job = load_job(unpack(revisions.files(state, id), folder))
+    log.warning("the files of version %s are in %s", id, folder)
+    return dataclasses.replace(job, place=place)
+
+
 def publish(state: State, tuning: Tuning, restores: bool = False) -> tuple[str, list[Heartbeat]]:
     """Return the revision's id, and the workers that now run it."""
     before, id = state.stored(), revisions.id_of(state.job)
     assert before
+    left = before.revisions[0].id if restores else ""
 
     def decide(stored: Release) -> Release:
         try:
             releases.check_mirrors(stored, state.ours)
         except NeedsDump as error:
             raise NeedsDump(
-                f"{error}. Running workers then take this version by themselves"
+                f"{error}, or `tidemill deploy`. Running workers then take this version themselves"
             ) from None
-        release = releases.following(stored, state.ours)
-        if not restores or stored.revisions[0].id == id:
-            return release
-        if stored.revisions[0] != before.revisions[0]:
-            raise TidemillError("another version was published meanwhile")
-        left = [*stored.rolled_back.items(), (stored.revisions[0].id, stored.logic)]
-        # Where the logic is the same, only the files were at fault.
-        marks = {
-            id: "" if logic == release.logic else logic for id, logic in left[-ROLLBACKS_KEPT:]
-        }
-        return replace(release, rolled_back=marks)
+        return revisions.rolling_back(stored, releases.following(stored, state.ours), left)
 
     decide(before)
     owners.check(state.job, state.store, before)
-    revisions.save(state)
+    with rehearsal(state, tuning) as inputs:
+        revisions.take_over(state, tuning, decide)
+    return id, await_switch(state, inputs)
+
+
+@contextmanager
+def rehearsal(state: State, tuning: Tuning) -> Iterator[set[str]]:
+    """Try this revision on what the store holds, and on each worker. Give the workers' inputs."""
+    id = revisions.save(state)
     try:
         # From the stored copy, as workers will, so that a file that is not in `files` is missed.
-        state = State(load_job(revisions.path(state, id)), state.store)
-        trial.try_chains(state, state.job.chains.values(), state.floors())
-        trial.try_windows(state)
-        for replica in revisions.live_replicas(state, tuning).values():
+        copy = State(load_job(revisions.path(state, id)), state.store)
+        if not releases.lacking(state.release(), state.ours):  # otherwise the dump tries it
+            trial.try_chains(copy, copy.job.chains.values(), copy.floors())
+            trial.try_windows(copy)
+        for replica in revisions.live_replicas(copy, tuning).values():
             replica.probe()
-        inputs = {worker.input for worker in _ask(state, id)}
-        revisions.take_over(state, tuning, decide)
+        yield {worker.input for worker in _ask(copy, id)}
     finally:
-        revisions.forget(state, id)
+        with suppress(StoreError):
+            state.store.probe()
+            revisions.forget(state, id)
+
+
+def await_switch(state: State, inputs: set[str]) -> list[Heartbeat]:
+    """Return the workers that run this revision, once those of these inputs do."""
+    id = revisions.id_of(state.job)
 
     def have_switched(workers: list[Heartbeat]) -> bool:
         return inputs <= {w.input for w in workers} and all(w.version == id for w in workers)
 
-    return id, [worker for worker in _await(state, have_switched) if worker.version == id]
+    return [worker for worker in _await(state, have_switched) if worker.version == id]
 
 
 def _ask(state: State, id: str) -> list[Heartbeat]:

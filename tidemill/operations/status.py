@@ -12,8 +12,9 @@ from tidemill.model.errors import TidemillError
 from tidemill.model.times import is_future, now_ms
 from tidemill.model.upstreams import Upstream
 from tidemill.operations.receivers import ReceiverStatus, receiver_status
+from tidemill.runtime import widening
 from tidemill.runtime.watchdog import stalls
-from tidemill.state import clashes, drifts, dumps, outbox, owners
+from tidemill.state import clashes, drifts, dumps, guesses, outbox, owners
 from tidemill.state.cells import ABOVE_ALL
 from tidemill.state.fanouts import pending
 from tidemill.state.heartbeat import DUMP, forget, heartbeats
@@ -157,6 +158,7 @@ def forget_the_gone(state: State) -> None:
     forget(state, heartbeats(state))
     release, ended = state.stored(), (note for note in dumps.notes(state) if not note.is_running)
     dumps.forget(state, [note for note in ended if not dumps.is_in_effect(note, release)])
+    widening.forget(state)
 
 
 def _snapshots(state: State) -> str | None:
@@ -315,6 +317,7 @@ def _state_problems(state: State, status: Status, release: Release | None) -> It
     yield from clashes.lasting(state, LOST_MS) if release else ()
     if not release or (release.unfinished and status.dump and status.dump.is_running):
         return
+    yield from guesses.problems(state) if release.rereads else ()
     if release.unready:
         yield f"changes do not reach {', '.join(release.unready)} until `tidemill rebuild` has run"
     if state.noted(DOUBT):

@@ -3,18 +3,17 @@
 import logging
 import math
 import random
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
-from tidemill.connectors.files.parts import Part
 from tidemill.core.writer import Writer
 from tidemill.model.change import AFTER_EVERY_RUN
 from tidemill.model.errors import Stopped, TidemillError
 from tidemill.model.times import now_ms
+from tidemill.operations.scratch import load_apart, open_scratch
 from tidemill.operations.verify_receivers import verify_receiver
 from tidemill.runtime import guards, passes
 from tidemill.runtime.driver import Driver
@@ -25,17 +24,14 @@ from tidemill.runtime.tasks.checks import CheckRoots, CheckRows, Span
 from tidemill.runtime.tasks.compare import Check, Comparer
 from tidemill.runtime.tasks.load import Load
 from tidemill.runtime.tasks.ranges import row_ranges
-from tidemill.runtime.tasks.reading import DatabasePart
 from tidemill.state import fanouts
 from tidemill.state.batches import in_progress
 from tidemill.state.heartbeat import peers
 from tidemill.state.layout import OWED, VERIFIED
 from tidemill.state.mirror import ROWS_PER_CUT
 from tidemill.state.rows import RowCodec
-from tidemill.state.state import State
 from tidemill.state.tasks import TaskStatus
 from tidemill.state.values import Difference, Verified
-from tidemill.stores import open_store
 from tidemill.stores.base import MAX_TICKET_LAG_MS
 
 LOOKS = 3
@@ -116,25 +112,8 @@ class Verification:
                 version = upstream.version(source, taken.position, AFTER_EVERY_RUN - 1)
                 stamp = stamps[upstream.floor_name(source)] = live.view().generation + version
                 loads += (Load(part, stamp) for part in taken.parts if part.source == source.name)
-        driver = replace(self.driver, state=(state := self._open_scratch(stack)))
-        with driver.locally() as local:
-            for each, kind in (driver, Part), (local, DatabasePart):
-                each.run(
-                    "load", run, {t.name: t.encode() for t in loads if isinstance(t.part, kind)}
-                )
+        load_apart(self.driver, state := open_scratch(self.driver, self.scratch, stack), loads)
         return Check(run, state.store.location, stamps)
-
-    def _open_scratch(self, stack: ExitStack) -> State:
-        if self.driver.container.is_remote and not self.scratch:
-            raise TidemillError("on a cluster, this needs --scratch: an unused HBase prefix")
-        location = self.scratch or stack.enter_context(
-            tempfile.TemporaryDirectory(prefix="tidemill-")
-        )
-        state = State(self.driver.state.job, stack.enter_context(open_store(location)))
-        if state.stored():
-            raise TidemillError(f"{location} is in use: give --scratch an unused store")
-        state.claim_as_scratch()
-        return state
 
     def _spans(self, comparer: Comparer, check: Check) -> Iterator[Span]:
         job, mirror = self.driver.state.job, comparer.context.mirror

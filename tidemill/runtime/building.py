@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from tidemill.core.events import expiry
 from tidemill.core.events.intake import keeps
-from tidemill.model.job import Chain
+from tidemill.model.job import WINDOWS, Chain
 from tidemill.model.schemas import Table
 from tidemill.runtime.dump import Dump
 from tidemill.runtime.tasks import mend
@@ -20,14 +20,16 @@ from tidemill.runtime.tasks.ranges import Build, row_ranges
 from tidemill.runtime.tasks.task import Task
 from tidemill.state.layout import DOUBT, JOB
 from tidemill.state.timers import oldest_timer
-from tidemill.state.values import Release
+from tidemill.state.values import EVERY_PART, Release
 from tidemill.state.watermarks import Watermarks
 
 
 def build(dump: Dump, release: Release, mends: bool, loaded: Collection[str] = ()) -> Counter[str]:
-    """`loaded` names the sources whose indexes this dump has just written."""
+    """Build the parts that the release names. This dump has written the indexes of `loaded`."""
     job, counts, mended = dump.state.job, Counter[str](), set(loaded)
-    for roots in job.levels:
+    parts = {part for part in job.fingerprints if {part, EVERY_PART} & {*release.building}}
+    for level in job.levels:
+        roots = [root for root in level if root in parts]
         chains = [job.chains[root] for root in roots]
         if mends:
             read = {read.source for chain in chains for read in chain.reads}
@@ -38,15 +40,20 @@ def build(dump: Dump, release: Release, mends: bool, loaded: Collection[str] = (
         )
         if mends:
             _mend_tables(dump, chains, release)
-    shards = range(job.shards if job.nodes or job.absences else 0)
-    counts += dump.do("windows", [Redo(shard, mends) for shard in shards if job.nodes])
+    redoes = bool(job.nodes) and WINDOWS in parts
+    has_waits = any(rule.chain.root.name in parts for rule in job.absences.values())
+    shards = range(job.shards if redoes or has_waits else 0)
+    counts += dump.do("windows", [Redo(shard, mends) for shard in shards if redoes])
     counts += dump.do("windows", [Fire(shard) for shard in shards])
-    if mends:
+    if mends and WINDOWS in parts:
         windowed = [name for name in job.nodes if name in job.tables]
         dump.do("mend", [mend.SweepWindows(name, release.build_ticket) for name in windowed])
         written = {step.table for chain in job.chains.values() for step in chain.steps}
         late = {f"{name}_late" for name in job.inputs} & job.tables.keys() - written - {*windowed}
         dump.do("mend", [mend.SweepLate(name, release.build_ticket) for name in sorted(late)])
+    if parts != job.fingerprints.keys():
+        return counts
+    if mends:
         _end_doubt(dump, release.build_ticket)
     return counts + _expire(dump) if keeps(job) else counts
 
@@ -54,7 +61,12 @@ def build(dump: Dump, release: Release, mends: bool, loaded: Collection[str] = (
 def _mend_sources(dump: Dump, names: list[str], since: int) -> None:
     job = dump.state.job
     dump.do("mend", [mend.CopyLayer(name, since) for name in names if job.sources[name].is_table])
-    tasks: list[Task] = []
+    fill_indexes(dump, names)
+
+
+def fill_indexes(dump: Dump, names: Iterable[str]) -> None:
+    """Make the indexes of these sources equal to their mirrors."""
+    job, tasks = dump.state.job, list[Task]()
     for name in (name for name in names if any(name == source for source, _ in job.indexes)):
         tasks += (mend.FillIndex(name, *edges) for edges in dump.driver.ranges(name))
         tasks += (mend.SweepIndex(name, *edges) for edges in dump.index_ranges(name))

@@ -244,7 +244,9 @@ def _raise_error(reports: Iterable[Report], outcome: Future[None]) -> None:
     """A task's own error says more than the engine's."""
     for report in reports:
         if report.error:
-            raise StepError(report.error, report.source, report.key) from outcome.exception()
+            failure = StepError(report.error, report.source, report.key)
+            failure.outcome = report.outcome
+            raise failure from outcome.exception()
     if error := outcome.exception():
         if type(error) is TidemillError:
             raise EngineError(str(error)) from error

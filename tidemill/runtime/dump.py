@@ -7,7 +7,7 @@ After its guards it takes effect, in one write of the release. Then it builds th
 import hashlib
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace as with_fields
 from typing import Self
@@ -29,7 +29,8 @@ from tidemill.state import dumps, fills, owners, releases
 from tidemill.state.heartbeat import DUMP, Reporter
 from tidemill.state.layout import OWNERS_TABLE
 from tidemill.state.mirror import Mirror
-from tidemill.state.values import DumpNote, Heartbeat, Release
+from tidemill.state.state import State
+from tidemill.state.values import EVERY_PART, DumpNote, Heartbeat, Release
 from tidemill.state.watermarks import Watermarks
 
 log = logging.getLogger("tidemill")
@@ -45,20 +46,24 @@ class Dump:
         input: object,
         again: bool = False,
         is_live: bool = False,
+        rolls_back: str = "",
     ) -> None:
-        """An input that `is_live` changes, so what an earlier run read of it goes out of date."""
+        """An input that `is_live` changes, so what an earlier run read of it goes out of date.
+
+        A rollback names the revision that it leaves in `rolls_back`.
+        """
         self._show, self.driver = driver.show, with_fields(driver, show=self._report)
         self.state = state = driver.state
         self._reporter, self._counts = Reporter(state, Heartbeat(DUMP)), Counter[str]()
         self._latest = Counter[str]()
         """The counts of the pass in hand."""
-        self._mirror, self._again = Mirror(state), again
+        self._mirror, self._again, self._rolls_back = Mirror(state), again, rolls_back
         self.before = state.stored()
         """The release as this command found it."""
-        self._check_job(self.before or state.ours)
+        check_job(state, self.before, again)
         if not self.before:
             state.store.prepare([state.table, state.sets, OWNERS_TABLE])
-        if revisions.is_superseded(state):
+        if revisions.is_superseded(state) and not rolls_back:
             log.warning("these are the files of an earlier version, which now replaces the store's")
         parts = command, state.job.logic, state.ours.holds, input
         signature = hashlib.sha256(msgspec.json.encode(parts)).hexdigest()
@@ -97,16 +102,24 @@ class Dump:
         self._counts, self._latest = self._counts + counts, Counter()
         return counts
 
-    def take_effect(self, following: Callable[[Release], Release]) -> Release:
-        """Replace the stored release with what `following` makes of it, unless another dump has."""
+    def take_effect(
+        self, following: Callable[[Release], Release], parts: Collection[str] = (EVERY_PART,)
+    ) -> Release:
+        """Replace the stored release with what `following` makes of it, unless another dump has.
+
+        The dump is then to build these parts of the job, and any that are stale or left unbuilt.
+        """
 
         def decide(stored: Release) -> Release | None:
             self._check_standing(stored)
             if stored.run == self.run:
                 return None
-            self._check_job(stored)
+            check_job(self.state, self.before, self._again, stored)
+            release = releases.without_widening(following(stored))
+            release = revisions.rolling_back(stored, release, self._rolls_back)
             ours = {"run": self.run, "build_ticket": 0, "unfinished": self._note.command}
-            return replace(following(stored), turn=stored.turn + 1, **ours)
+            building = sorted({*parts, *release.stale, *stored.building})
+            return replace(release, turn=stored.turn + 1, building=building, **ours)
 
         revisions.take_over(self.state, self.driver.tuning, decide, self.started)
         self.is_in_effect, ticket = True, self.state.ticket()
@@ -156,12 +169,6 @@ class Dump:
         turn = self.before.turn if self.before else 0
         return DumpNote(command, signature, state.ticket(), turn, now, min(now, reached or now))
 
-    def _check_job(self, stored: Release) -> None:
-        releases.check_keys(stored, self.state.ours)
-        owners.check(self.state.job, self.state.store, self.before)
-        if not self._again:
-            revisions.check_not_rolled_back(self.state.job, stored)
-
     def _check_standing(self, release: Release | None) -> None:
         if _can_go_on(self._note, release):
             return
@@ -207,12 +214,25 @@ class Dump:
         def finished(release: Release) -> Release:
             # A rebuild cannot stand in for a `full` that has yet to read its archive.
             unfinished = "full" if release.is_replaying else ""
-            return replace(fills.after_a_dump(release), is_stale=False, unfinished=unfinished)
+            return replace(
+                fills.after_a_dump(release), stale=[], building=[], unfinished=unfinished
+            )
 
         release = self.update(finished)
         self._reporter.heartbeat.ended = "finished"
         self._reporter.beat(self._counts)
         dumps.forget(state, (note for note in dumps.notes(state) if note.turn < release.turn))
+
+
+def check_job(
+    state: State, before: Release | None, again: bool, now: Release | None = None
+) -> None:
+    """Raise unless this job may take the store over. `before` is how the command found it."""
+    stored = now or before or state.ours
+    releases.check_keys(stored, state.ours)
+    owners.check(state.job, state.store, before)
+    if not again:
+        revisions.check_not_rolled_back(state.job, stored)
 
 
 def _can_go_on(note: DumpNote, release: Release | None) -> bool:

@@ -1,16 +1,16 @@
 """The reasons for which a snapshot is refused. docs/input.md lists them."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from tidemill.core.restarts import log_mark
 from tidemill.model.change import Position, split_version
-from tidemill.model.errors import InputError, TidemillError
+from tidemill.model.errors import Implausible, TidemillError
 from tidemill.model.times import is_future, now_ms
 from tidemill.model.upstreams import Upstream
 from tidemill.state import releases
 from tidemill.state.heartbeat import DUMP, OWN_INPUT, heartbeats
-from tidemill.state.layout import STAMP
+from tidemill.state.layout import MYSQL_SERVER, SLOT, STAMP
 from tidemill.state.state import State
 from tidemill.state.values import LOST_MS
 
@@ -19,10 +19,13 @@ MAX_FILES_AHEAD = 2
 MAX_BYTES_AHEAD = 8 << 30
 
 
-def check_floor(state: State, upstream: Upstream, position: Position) -> None:
+def check_floor(
+    state: State, upstream: Upstream, position: Position, only: Collection[str] = ()
+) -> None:
     if releases.is_new_log(state.release(), upstream):
         return
     stamps, sources = state.stamps(), state.job.captured_by(upstream.name)
+    sources = [source for source in sources if not only or source.name in only]
     for floor in filter(None, (stamps.get(upstream.floor_name(source)) for source in sources)):
         epoch, reached, _ = split_version(floor[STAMP.version])
         if (upstream.epoch, position) < (epoch, reached):
@@ -57,6 +60,17 @@ def check_gap(state: State, upstream: Upstream, position: Position) -> None:
         )
 
 
+def check_rereading(state: State, upstream: Upstream) -> None:
+    """A database may have dropped the log that its stream has read."""
+    if state.noted(SLOT.numbered(upstream.epoch, upstream.name)) or state.noted(
+        MYSQL_SERVER.numbered(upstream.epoch, upstream.name)
+    ):
+        raise TidemillError(
+            "the stream has passed this snapshot without keeping what is new, and a database's log "
+            "cannot be read again: give that database as --input"
+        )
+
+
 def check_counts(
     sources: Iterable[str], counts: Counter[str], manifest: Mapping[str, int], allow_deletes: bool
 ) -> None:
@@ -77,7 +91,7 @@ def check_counts(
         elif not read and name not in manifest:
             problems.append(f"the snapshot has no rows of {name}; if so, add --allow-deletes")
     if problems:
-        raise InputError("\n".join(problems))
+        raise Implausible("\n".join(problems))
 
 
 def _is_followed(state: State, upstream: Upstream) -> bool:

@@ -1,315 +1,116 @@
-"""`full` and `rebuild`: the order of their passes."""
+"""`full` and `rebuild`, from their first checks to the receivers."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from contextlib import closing, suppress
-from typing import NamedTuple
+from collections.abc import Sequence
+from contextlib import suppress
 
 from msgspec.structs import replace
 
-from tidemill.connectors.files.parts import Part, place, read_part
-from tidemill.core.writer import Writer
+from tidemill.connectors.files.parts import place, read_part
 from tidemill.model.errors import (
     InputError,
     NeedsDump,
     StepError,
-    TakenOver,
     TidemillError,
+    unknown,
 )
-from tidemill.model.times import AHEAD_MS, is_future
-from tidemill.runtime import building, guards, sending, trial
+from tidemill.runtime import building, sending, widening
 from tidemill.runtime.driver import Driver
-from tidemill.runtime.dump import Dump
+from tidemill.runtime.dump import Dump, check_job
+from tidemill.runtime.loading import Flags as Flags
+from tidemill.runtime.loading import Full, Reload, checked, recascade, try_logic
 from tidemill.runtime.naming import Given
-from tidemill.runtime.snapshots import Files, Live, Origin, check_shards, open_origins
-from tidemill.runtime.stream.polls import Poller
-from tidemill.runtime.tasks.events import Replay, Survey
-from tidemill.runtime.tasks.load import Compare, Load
-from tidemill.runtime.tasks.mend import SweepIndex
-from tidemill.runtime.tasks.ranges import Count, Prune, Recascade, is_replaced
-from tidemill.state import drifts, releases
-from tidemill.state.layout import DOUBT, STAMP
-from tidemill.state.letters import DeadLetters
-from tidemill.state.values import RecordLetter, Release, SnapshotMark
+from tidemill.runtime.snapshots import Files, Live, Origin, open_origins
+from tidemill.state import releases
+from tidemill.state.needs import Needs, some, unmet
+from tidemill.state.state import State
+from tidemill.state.values import EVERY_PART, Release
 
 MAX_SEARCHED_BYTES = 256 << 20
 
 
-class Flags(NamedTuple):
-    """Those of `tidemill full`."""
-
-    as_of: Given = None
-    allow_deletes: bool = False
-    allow_gap: bool = False
-    rewind: bool = False
-    again: bool = False
-    mend: bool = False
-    """As a rebuild does. `verify --repair` asks for it."""
-    sends: bool = True
-    """False for `verify --repair`, which goes on to the receivers itself."""
-
-
-NO_FLAGS = Flags()
+NO_FLAGS, MENDING = Flags(), Flags(mend=True)
 
 
 def full(driver: Driver, inputs: Given, flags: Flags = NO_FLAGS) -> Counter[str]:
     """Make the tables what the snapshots, and every change known to be later, give."""
-    with open_origins(driver, inputs, flags.as_of) as origins:
-        return load(driver, origins, flags)
+    needs = _needs_beside(driver.state, flags) if flags.only else Needs([], [], [])
+    with open_origins(driver, inputs, flags.as_of, flags.only) as origins:
+        for origin in origins if needs.sources else ():
+            origin.prepare()
+        with widening.widened(driver, needs) as era:
+            return load(driver, origins, flags, needs, era)
 
 
-def rebuild(
-    driver: Driver, again: bool = False, mend: bool = True, sends: bool = True
-) -> Counter[str]:
-    """Make all derived state again from the mirrors."""
+def rebuild(driver: Driver, flags: Flags = MENDING, only_stale: bool = False) -> Counter[str]:
+    """Make all derived state again from the mirrors, or that of the parts whose logic is new."""
     state = driver.state
-    if not (stored := state.stored()):
-        raise TidemillError("the store holds nothing of this job: run `tidemill full` first")
-    releases.check_mirrors(stored, state.ours)
-    with Dump(driver, "rebuild", [], again) as dump:
-        _try_logic(dump, state.floors())
-        release = dump.take_effect(lambda stored: releases.following(stored, state.ours))
-        counts = building.build(dump, release, mend)
-    return counts + sending.settle(driver) if sends else counts
+    needs = _needs_beside(state, flags)
 
+    def following(stored: Release) -> Release:
+        widening.check(state, stored, era)
+        release = releases.following(stored, state.ours)
+        return replace(release, holds=state.ours.holds) if era else checked(state, release)
 
-def load(driver: Driver, origins: Sequence[Origin], flags: Flags) -> Counter[str]:
-    identity = [origin.identity for origin in origins], flags.rewind
-    is_live = any(isinstance(origin, Live) for origin in origins)
-    with Dump(driver, "full", identity, flags.again, is_live) as dump:
-        try:
-            counts = _Full(dump, origins, flags).run()
-        except StepError as error:
-            raise StepError(f"{_place(driver, origins, error)}{error}") from error.__cause__
+    with (
+        widening.widened(driver, needs) as era,
+        Dump(driver, "rebuild", [era, only_stale], flags.again, False, flags.rolls_back) as dump,
+    ):
+        building.fill_indexes(dump, sorted({source for source, _ in needs.indexes}))
+        try_logic(dump, state.floors())
+        release = dump.take_effect(following, () if only_stale else [EVERY_PART])
+        recascade(dump)
+        counts = building.build(dump, release, flags.mend)
     return counts + sending.settle(driver) if flags.sends else counts
 
 
-class _Full:
-    """The passes of one `full`, in the order in which they run."""
-
-    def __init__(self, dump: Dump, origins: Sequence[Origin], flags: Flags) -> None:
-        self._dump, self._state, self._job = dump, dump.state, dump.state.job
-        self._origins, self._flags = {each.upstream.name: each for each in origins}, flags
-        self._loaded = {n: p for n, p in self._job.floors.items() if p[1].name in self._origins}
-        """Each source that it loads, with the upstream, by the name of their floor."""
-        self._before = dump.before or self._state.ours
-        self._needs_all = not dump.is_in_effect and (flags.rewind or self._check_lacking())
-        self._taken = {name: origin.take(dump.run) for name, origin in self._origins.items()}
-        parts = [part for taken in self._taken.values() for part in taken.parts]
-        self._archive = [p for p in parts if isinstance(p, Part) and p.source in self._job.events]
-        self._parts = [part for part in parts if part.source in self._job.captured]
-        self._polled = [source for source in self._job.inputs.values() if source.options.poll]
-
-    def run(self) -> Counter[str]:
-        dump, job = self._dump, self._job
-        if not dump.is_in_effect:
-            self._check_positions()
-        revives = not dump.is_in_effect and self._survey()
-        is_renewed = bool(revives or self._needs_all)
-        if is_renewed or not dump.before:
-            self._check_all_given()
-        generation = self._before.generation + is_renewed
-        stamps = {
-            name: STAMP.join(
-                generation, up.version(source, self._taken[up.name].position, dump.run)
-            )
-            for name, (source, up) in self._loaded.items()
-        }
-        counts = self._load(stamps)
-        if not dump.is_in_effect:
-            self._check_loaded(stamps, counts)
-        marks = {} if dump.is_in_effect else {name: self._mark(name) for name in self._origins}
-
-        dump.take_effect(lambda stored: self._following(stored, generation, stamps, marks, revives))
-
-        counts += dump.do("replay", [Replay(part) for part in self._archive]) + self._poll()
-        holds = self._state.ours.holds
-        release = dump.update(lambda ours: replace(ours, holds=holds, is_replaying=False))
-        dump.do("cascade", [Recascade(key.child, key.by) for key in job.foreign_keys])
-        mends = self._flags.mend or release.is_stale or bool(self._state.noted(DOUBT))
-        whole = [n for n, s in job.captured.items() if self._origins.keys() >= set(s.upstreams)]
-        counts += building.build(dump, release, mends, loaded=whole)
-        self._prune(stamps, counts)
-        drifts.forget(self._state, self._origins, before=dump.started)
-        counts["swept"] = sum(counts[f"swept:{name}"] for name in stamps)
-        del counts["counted"]
-        return counts
-
-    def _check_lacking(self) -> bool:
-        """Say if the job needs more than the mirrors hold, beyond a new epoch of some upstreams."""
-        lacking = set(releases.lacking(self._before, self._state.ours))
-        for name, upstream in self._job.upstreams.items():
-            if (need := releases.epoch_need(upstream)) in lacking and name not in self._origins:
-                raise NeedsDump(f"the store does not hold {need}: give --input {name}=... too")
-            lacking.discard(need)
-        return bool(lacking)
-
-    def _check_all_given(self) -> None:
-        upstreams = {upstream.name for _, upstream in self._job.floors.values()}
-        if missing := sorted(upstreams - self._origins.keys()):
-            listed = " ".join(f"--input {name}=..." for name in missing)
-            raise NeedsDump(f"this dump has to load every upstream: give {listed} too")
-
-    def _check_positions(self) -> None:
-        for name, origin in self._origins.items():
-            if not self._flags.rewind:
-                guards.check_floor(self._state, origin.upstream, self._taken[name].position)
-            if origin.is_typed and not self._flags.allow_gap:
-                guards.check_gap(self._state, origin.upstream, self._taken[name].position)
-        if not self._flags.allow_deletes:
-            releases.check_keeps(self._before, self._state.ours)
-
-    def _check_loaded(self, stamps: Mapping[str, bytes], counts: Counter[str]) -> None:
-        manifest = {}
-        for name, (source, upstream) in self._loaded.items():
-            if (given := self._taken[upstream.name].manifest) is None:
-                manifest[name] = counts[f"read:{name}"] + counts[f"unread:{name}"]
-            elif source.name in given:
-                manifest[name] = given[source.name]
-        guards.check_counts(stamps, counts, manifest, self._flags.allow_deletes)
-        _try_logic(self._dump, self._state.floors(stamps))
-        self._try_polls()
-
-    def _mark(self, name: str) -> SnapshotMark:
-        taken, began = self._taken[name], self._dump.started
-        return SnapshotMark(
-            taken.position,
-            began + AHEAD_MS,
-            self._origins[name].end(),
-            taken.tables,
-            taken.database,
-        )
-
-    def _survey(self) -> bool:
-        """Read the archive through. Say if it is to bring back events that have expired.
-
-        A first archive does: a stream that began without it knew too little to let any expire.
-        So does the first after `keep` has grown, or a total by period was added.
-        """
-        before = self._before
-        archived = [name for name, each in self._job.events.items() if not each.options.poll]
-        manifests = (taken.manifest or {} for taken in self._taken.values())
-        manifest = {name: rows for each in manifests for name, rows in each.items()}
-        is_first = not releases.following(before, self._state.ours).has_archive
-        may_revive = self._flags.rewind or is_first
-        horizons = before.horizons if may_revive else {}
-        # In an empty store there is nothing to keep from harm, so only a count needs it.
-        parts = [part for part in self._archive if self._dump.before or part.source in manifest]
-        counts = self._dump.do("survey", [Survey(p, horizons.get(p.source, 0)) for p in parts])
-        guards.check_counts(archived, counts, manifest, allow_deletes=True)
-        return bool(counts["too old"]) or any(map(is_future, horizons.values()))
-
-    def _load(self, stamps: dict[str, bytes]) -> Counter[str]:
-        dump, job, rewinds = self._dump, self._job, self._flags.rewind
-        labels = [job.upstreams[p.upstream].floor_name(job.sources[p.source]) for p in self._parts]
-        parts = list(zip(self._parts, labels, strict=True))
-        counts = dump.read("load", [Load(part, stamps[name]) for part, name in parts])
-        tasks = [
-            Count(source.name, *edges, upstream.name, stamps, rewinds)
-            for source, upstream in self._loaded.values()
-            for edges in dump.driver.ranges(source.name)
-        ]
-        counts += dump.do("count", tasks)
-        repeated = {name for name in stamps if counts[f"read:{name}"] > counts[f"keys:{name}"]}
-        again = [Compare(part, stamps[name]) for part, name in parts if name in repeated]
-        twice = counts + dump.read("compare", again)
-        if not dump.is_in_effect:
-            check_shards(self._state, self._origins, self._state.floors(stamps), twice)
-        # A database's row that was loaded twice may have left a copy under an earlier parent.
-        twice_loaded = {
-            source.name
-            for name, (source, upstream) in self._loaded.items()
-            if isinstance(self._origins[upstream.name], Live)
-            and (dump.is_resumed or name in repeated)
-        }
-        dump.do(
-            "mend", [SweepIndex(n, *e) for n in sorted(twice_loaded) for e in dump.index_ranges(n)]
-        )
-        return counts
-
-    def _following(
-        self,
-        stored: Release,
-        generation: int,
-        stamps: dict[str, bytes],
-        marks: dict[str, SnapshotMark],
-        revives: bool,
-    ) -> Release:
-        ours, before = self._state.ours, self._before
-        is_narrower = generation == stored.generation and set(releases.lacking(stored, ours)) - set(
-            releases.lacking(before, ours)
-        )
-        if is_narrower or (not stored.has_archive and stored.horizons != before.horizons):
-            raise TakenOver("a stream began on this store while the dump was loading: run it again")
-        for name, mark in marks.items() if not self._flags.rewind else ():
-            # A truncate may have come since.
-            guards.check_floor(self._state, self._job.upstreams[name], mark.position)
-        release = releases.following(stored, ours, generation)
-        is_replaying = bool(self._archive or self._polled)
-        return replace(
-            releases.without_horizons(release) if revives else release,
-            # Workers wait until the mirrors hold all that they read.
-            holds=release.holds if is_replaying else ours.holds,
-            is_replaying=is_replaying,
-            has_archive=release.has_archive or bool(self._archive),
-            floors=stored.floors | stamps,
-            snapshots=stored.snapshots | marks,
-            rewinds=stored.rewinds + self._flags.rewind,
-        )
-
-    def _try_polls(self) -> None:
-        if self._polled and self._dump.before:
-            tuning = self._dump.driver.tuning
-            with closing(Writer(self._job, self._state.store, tuning)) as writer:
-                for source in self._polled:
-                    Poller(writer, source).probe()
-
-    def _poll(self) -> Counter[str]:
-        driver, quiet_until = self._dump.driver, self._dump.quiet_until
-        if not self._polled:
-            return Counter()
-        writer = Writer(self._job, self._state.store, driver.tuning, quiet_until=quiet_until)
-        with closing(writer):
-            for source in self._polled:
-                for _ in Poller(writer, source).poll(from_start=True):
-                    driver.show("poll", writer.counts, None)
-            writer.finish()
-            return writer.counts
-
-    def _prune(self, stamps: Mapping[str, bytes], counts: Counter[str]) -> None:
-        dump, letters = self._dump, DeadLetters(self._state)
-        loaded = [(source.name, stamps[name], name) for name, (source, _) in self._loaded.items()]
-        tasks = [
-            Prune(source, *edges, stamp)
-            for source, stamp, name in loaded
-            if counts[f"old:{name}"]
-            for edges in dump.driver.ranges(source) + dump.index_ranges(source)
-        ]
-        dump.do("prune", tasks)
-        letters.remove(
-            each.id
-            for each in letters
-            for source, stamp, _ in loaded
-            if isinstance(each, RecordLetter) and each.source == source
-            if is_replaced(stamp[STAMP.generation] + each.version, stamp)
-        )
-
-
-def _try_logic(dump: Dump, floors: Mapping[str, bytes]) -> None:
-    """Refuse new logic that fails at once.
-
-    It skips the chains that read layers or unloaded events: the dump has yet to write those.
-    """
-    job, before = dump.state.job, dump.before
-    if before and before.logic != job.logic and not dump.driver.tuning.error_budget:
-        whole = job.inputs if not releases.lacking(before, dump.state.ours) else job.captured
-        chains = job.chains.values()
-        tried = [c for c in chains if {c.root.name, *(r.source for r in c.reads)} <= whole.keys()]
+def load(
+    driver: Driver,
+    origins: Sequence[Origin],
+    flags: Flags,
+    needs: Needs | None = None,
+    era: int = 0,
+) -> Counter[str]:
+    """With `flags.only`, the workers have been mirroring its `needs` since this era began."""
+    identity = [origin.identity for origin in origins], flags.rewind, flags.only, era
+    is_live = any(isinstance(origin, Live) for origin in origins)
+    with Dump(driver, "full", identity, flags.again, is_live, flags.rolls_back) as dump:
         try:
-            trial.try_chains(dump.state, tried, floors)
+            if needs and flags.only:
+                counts = Reload(dump, origins, flags, needs, era).run()
+            else:
+                counts = Full(dump, origins, flags).run()
         except StepError as error:
-            if error.key:  # otherwise an executor did not start, as it may only on the cluster
-                raise
+            error.args = (f"{_place(driver, origins, error)}{error}",)
+            raise
+    return counts + sending.settle(driver) if flags.sends else counts
+
+
+def _needs_beside(state: State, flags: Flags) -> Needs:
+    """Return what the job lacks, unless loading the sources of `only` would leave it lacking."""
+    if not (stored := state.stored()):
+        raise TidemillError("the store holds nothing of this job: run `tidemill full` first")
+    check_job(state, stored, flags.again)
+    for name in set(flags.only) - state.job.captured.keys():
+        raise TidemillError(unknown("source with a snapshot", name, state.job.captured))
+    if flags.rewind:
+        raise TidemillError("--rewind is for every source, so leave --only out")
+    if (needs := unmet(state.job, stored)).others:
+        raise NeedsDump(
+            f"the store does not hold {some(needs.others)}: run `tidemill full` first, on every "
+            "source"
+        )
+    if not set(needs.sources) <= set(flags.only):
+        options = " ".join(
+            f"--only {name}" for name in dict.fromkeys([*flags.only, *needs.sources])
+        )
+        raise NeedsDump(
+            f"the store does not hold {some(releases.lacking(stored, state.ours))}: run `tidemill "
+            f"full` first, with {options} to load no more"
+        )
+    if not flags.allow_deletes:
+        releases.check_keeps(stored, state.ours)
+    return needs
 
 
 def _place(driver: Driver, origins: Sequence[Origin], error: StepError) -> str:

@@ -47,7 +47,7 @@ class ProcessPool:
     def of(cls, job: Job, store: Store, tuning: Tuning) -> Self | None:
         if (tuning.processes or 1) == 1:
             return None
-        work = Work(str(job.path), store.location, dict(tuning), "")
+        work = Work(str(job.path), store.location, dict(tuning), "", widening=job.widening)
         return cls(work, job.logic, (tuning.processes or 1) - 1)
 
     def map(

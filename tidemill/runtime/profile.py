@@ -19,7 +19,7 @@ class Profile:
     """
 
     def __init__(self, job: Job | Path, profile: str | None = None) -> None:
-        self._path = job.path if isinstance(job, Job) else job.resolve()
+        self._path = (job.place or job.path) if isinstance(job, Job) else job.resolve()
         self._document = Document(_find(profile, self._path)) if profile else None
         self.conf = Conf()
         if document := self._document:

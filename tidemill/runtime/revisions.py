@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from tidemill.core.sink import Replica, replicas
 from tidemill.jobfile.load import load_job
-from tidemill.model.errors import TidemillError
+from tidemill.model.errors import TakenOver, TidemillError
 from tidemill.model.job import Job
 from tidemill.model.records import pack
 from tidemill.model.settings import Tuning
@@ -20,7 +20,7 @@ from tidemill.state.layout import FILES, SCRATCH
 from tidemill.state.state import State
 from tidemill.state.values import Release, Revision
 
-KEPT = 10
+KEPT, ROLLBACKS_KEPT = 10, 100
 CHUNK_BYTES = 512 << 10
 MAX_BYTES = 32 << 20
 
@@ -95,14 +95,26 @@ def adopt(state: State, tuning: Tuning) -> None:
     take_over(state, tuning, decide)
 
 
+def rolling_back(stored: Release, release: Release, left: str) -> Release:
+    """Mark the revision that a rollback leaves, if any, in the release that follows `stored`."""
+    if not left or left in stored.rolled_back:
+        return release
+    if stored.revisions[0].id != left:
+        raise TakenOver("another version was published meanwhile")
+    known = [*stored.rolled_back.items(), (left, stored.logic)][-ROLLBACKS_KEPT:]
+    # Where the logic is the same, only the files were at fault.
+    marks = {id: "" if logic == release.logic else logic for id, logic in known}
+    return replace(release, rolled_back=marks)
+
+
 def check_not_rolled_back(job: Job, release: Release) -> None:
     ours = id_of(job)
     for id, logic in release.rolled_back.items():
         if id == ours or logic == job.logic:
             raise TidemillError(
                 f"these files hold version {id} of the job, which was rolled back. Correct them, "
-                f"or use those of the store's version {release.revisions[0].id}, which `publish "
-                "--restore` unpacked. To bring it back as it is, add --again"
+                f"or use those of the store's version {release.revisions[0].id}, which the "
+                "rollback unpacked. To bring it back as it is, add --again"
             )
 
 

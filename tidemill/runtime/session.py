@@ -21,7 +21,8 @@ from tidemill.runtime.tasks import export, mend, sending
 from tidemill.runtime.tasks.checks import CheckRoots, CheckRows
 from tidemill.runtime.tasks.events import Expire, Fire, Redo, Replay, Survey
 from tidemill.runtime.tasks.load import Compare, Load
-from tidemill.runtime.tasks.ranges import Build, Count, Prune, Recascade
+from tidemill.runtime.tasks.preview import Preview
+from tidemill.runtime.tasks.ranges import Build, Complete, Count, Prune, Recascade
 from tidemill.runtime.watchdog import Watchdog
 from tidemill.runtime.work import Work
 from tidemill.state.state import State
@@ -36,7 +37,7 @@ ALLOCATIONS_PER_COLLECTION = 200_000
 QUIET_COLLECTIONS_S = {2: 60, 1: 2}
 """By Python's generation, how often a stream collects it between small batches."""
 
-Loading = Survey | Load | Compare | Count | Replay
+Loading = Survey | Load | Compare | Count | Complete | Replay
 Building = Build | Redo | Fire | Expire | Prune | Recascade
 Mending = (
     mend.CopyLayer
@@ -52,7 +53,7 @@ Mending = (
 Sending = sending.SweepReceiver | sending.SendRange | sending.SendOutbox | sending.FillReplica
 Exporting = export.MeasureDecimals | export.Export
 _decode_task = msgspec.json.Decoder(
-    Loading | Building | Mending | Sending | Exporting | CheckRoots | CheckRows
+    Loading | Building | Mending | Sending | Exporting | CheckRoots | CheckRows | Preview
 ).decode
 
 

@@ -11,7 +11,7 @@ import msgspec
 
 from tidemill.jobfile.load import load_job
 from tidemill.model.errors import TidemillError
-from tidemill.model.job import Job
+from tidemill.model.job import Job, Widening
 
 Files = tuple[tuple[str, bytes], ...]
 """A job's files, by their paths in its folder, with the job file first."""
@@ -29,6 +29,7 @@ class Work(msgspec.Struct, frozen=True):
     """For machines that lack its folder."""
     stage: str = "stream"
     quiet_until: int = 0
+    widening: Widening | None = None
 
     def encode(self) -> str:
         return msgspec.json.encode(self).decode()
@@ -38,7 +39,7 @@ class Work(msgspec.Struct, frozen=True):
         return msgspec.json.decode(text, type=cls)
 
     def load_job(self) -> Job:
-        return load_job(unpacked(self.files) if self.files else self.job)
+        return load_job(unpacked(self.files) if self.files else self.job).widened(self.widening)
 
 
 def files_of(job: Job) -> Files:

@@ -22,9 +22,11 @@ def remove(state: State, upstream: str, source: str, keys: Iterable[bytes]) -> N
     )
 
 
-def forget(state: State, upstreams: Container[str], before: int) -> None:
-    """A dump has read these again."""
+def forget(state: State, loaded: Container[tuple[str, str]], before: int) -> None:
+    """A dump has read these again. Each is a source and an upstream."""
     rows = (
-        r for r, each in state.load(DRIFT) if each.upstream in upstreams and each.found < before
+        r
+        for r, each in state.load(DRIFT)
+        if (each.source, each.upstream) in loaded and each.found < before
     )
     state.delete({row: [DRIFT.cell.name] for row in rows})

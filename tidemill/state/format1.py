@@ -6,8 +6,10 @@ upgrades it.
 
 import msgspec
 
+from tidemill.model.job import Job
+from tidemill.state.inventory import FIELD
 from tidemill.state.keys import REST, Cell, Keyspace
-from tidemill.state.values import Release, Revision, SnapshotMark
+from tidemill.state.values import EVERY_PART, Release, Revision, SnapshotMark
 from tidemill.stores import Cells
 
 JOB = Cell(b"job", Release)
@@ -20,15 +22,20 @@ SNAPSHOT = Cell(b"snapshot:", SnapshotMark)
 HORIZON = Keyspace[bytes](b"horizon:", name=REST, time=8)
 
 
-def release(cells: Cells) -> Release | None:
+def release(cells: Cells, reader: Job) -> Release | None:
     if not (job := JOB.of(cells)):
         return None
+    if job.logic == reader.format_1_logic:
+        job = msgspec.structs.replace(job, logic=reader.logic, fingerprints=reader.fingerprints)
+    fields = (need.partition(" as ")[0] for need in job.holds if " as " in need)
     horizons = (name for name in sorted(cells) if name.startswith(HORIZON.start))
     unfinished = str((DUMP.of(cells) or {}).get("command", ""))
     return msgspec.structs.replace(
         job,
+        inventory={f"{FIELD} {field}": [] for field in fields},
         revisions=REVISIONS.of(cells) or [],
-        is_stale=bool(STALE.of(cells)),
+        stale=[EVERY_PART] if STALE.of(cells) else [],
+        building=[EVERY_PART] if unfinished else [],
         replicated=(REPLICATED.of(cells) or "").split(),
         snapshots={"": SNAPSHOT.numbered(job.epoch).of(cells) or SnapshotMark()},
         unfinished=unfinished,

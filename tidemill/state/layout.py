@@ -15,6 +15,7 @@ from tidemill.state.values import (
     Difference,
     Drift,
     DumpNote,
+    Entry,
     Expired,
     FanOut,
     FilePosition,
@@ -139,10 +140,14 @@ CASCADE = Keyspace[bytes](b"k", source_and_fields=HASH, parent=REST)
 """A cell for each `STAMP` at which that parent went, with what its children get."""
 CLASH = Keyspace(b"clash/", Cell(b"since", int), source=REST, key=REST)
 """When this key was found on two shards."""
+GUESS = Keyspace(b"guess/", Cell(b"source", str), mirror_row=REST)
+"""A mirror row that was given a snapshot's value of a new field, for want of its own."""
 DRIFT = Keyspace(b"drift/", Cell(b"drift", Drift, msgspec.msgpack), source=REST, key=REST)
 """A row that the audit has found to differ from its database."""
 AUDIT = Keyspace(b"audit/", Cell(b"", list[str]), upstream=REST)
 """A cell for each of the audit's walks, with the key that it has got to."""
+HISTORY = Keyspace(b"log/", Cell(b"entry", Entry), started_and_nonce=REST)
+"""One of the latest commands that may have changed the store."""
 STALL = Keyspace(b"stall/", Cell(b"stall", Stall), watchdog=REST)
 """The step that has been stuck for longest in one worker or task."""
 RUNNING = Keyspace(b"live/", Cell(b"", Report), attempt=REST)
@@ -176,6 +181,8 @@ DOUBT = Cell(b"doubt", int)
 """The ticket at which a worker woke to find that it may have spoilt a group."""
 PROPOSED = Cell(b"proposed", str)
 """The revision that `publish` asks the workers to try, and a nonce."""
+NOT_WIDENED = Cell(b"not widened", str)
+"""Why a worker last gave the release's `widening` up."""
 VERIFIED = Cell(b"verified", Verified)
 """The result of the last verify."""
 TRACING = Cell(b"trace", TraceRequest)

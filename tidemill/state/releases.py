@@ -6,12 +6,13 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from tidemill.model.errors import NeedsDump, TidemillError
-from tidemill.model.job import Job, Log
+from tidemill.model.job import Job
 from tidemill.model.records import pack
 from tidemill.model.schemas import Table
 from tidemill.model.times import END_OF_TIME, now_ms, span_text
 from tidemill.model.upstreams import Upstream
-from tidemill.state.values import Release, Shape
+from tidemill.state import inventory, needs
+from tidemill.state.values import EVERY_PART, Release, Shape
 
 REMEDIES = {"`versions`": "raise `epoch`", "`shards`": "put it back"}
 SHAPES_KEPT = 10
@@ -25,8 +26,9 @@ def first(job: Job) -> Release:
     shapes = {name: shape(table) for name, table in job.tables.items()}
     keeps = {name: source.options.keep or END_OF_TIME for name, source in job.events.items()}
     epochs = {name: upstream.epoch for name, upstream in job.upstreams.items() if name}
-    needs = _holds(job), _keys(job)
-    return Release(job.logic, job.epoch, *needs, shapes=shapes, keeps=keeps, epochs=epochs)
+    release = Release(job.logic, job.epoch, needs.holds(job), _keys(job), shapes=shapes)
+    parts = {"fingerprints": job.fingerprints, "inventory": inventory.of(job)}
+    return replace(release, keeps=keeps, epochs=epochs, **parts)
 
 
 def following(stored: Release, ours: Release, generation: int | None = None) -> Release:
@@ -37,6 +39,7 @@ def following(stored: Release, ours: Release, generation: int | None = None) -> 
     release = replace(stored, holds=holds, keys=stored.keys | ours.keys, shapes=ours.shapes)
     has_archive = stored.has_archive and not _wants_expired(stored, ours)
     release = replace(release, keeps=ours.keeps, has_archive=has_archive)
+    release = replace(release, inventory=stored.inventory | ours.inventory)
     if (stored.logic, stored.epochs, stored.generation) == (ours.logic, ours.epochs, generation):
         return release
 
@@ -59,10 +62,28 @@ def following(stored: Release, ours: Release, generation: int | None = None) -> 
         generation=generation,
         era=stored.era + 1,
         turn=stored.turn + 1,
-        is_stale=True,
+        fingerprints=ours.fingerprints,
+        stale=changed_parts(stored, ours, is_renewed=generation != stored.generation),
+        widening=None,
         earlier_shapes=earlier,
         unready=[n for n, s in ours.shapes.items() if s.group and not has_members(n, s.group)],
     )
+
+
+def changed_parts(stored: Release, ours: Release, is_renewed: bool = False) -> list[str]:
+    """Name the parts of our job whose stored rows may be those of other logic, or another log."""
+    has_new_log = any(ours.epochs.get(name, at) != at for name, at in stored.epochs.items())
+    is_all = is_renewed or has_new_log or EVERY_PART in stored.stale
+    return [
+        part
+        for part, fingerprint in ours.fingerprints.items()
+        if is_all or part in stored.stale or stored.fingerprints.get(part) != fingerprint
+    ]
+
+
+def without_widening(release: Release) -> Release:
+    """Return it with any widening ended, and then in a new era, so that the workers start again."""
+    return replace(release, widening=None, era=release.era + 1) if release.widening else release
 
 
 def _wants_expired(stored: Release, ours: Release) -> bool:
@@ -84,15 +105,14 @@ def has_had_table(release: Release, name: str) -> bool:
 
 
 def lacking(stored: Release, ours: Release) -> list[str]:
-    return [need for need in ours.holds if need not in stored.holds]
+    return needs.lacking(stored.holds, ours.holds)
 
 
 def check_mirrors(stored: Release, ours: Release) -> None:
     """Raise unless the mirrors hold all that our job reads."""
     check_keys(stored, ours)
-    if needs := lacking(stored, ours):
-        more = f" and {len(needs) - 3} more" if len(needs) > 3 else ""
-        what = ", ".join(needs[:3]) + more
+    if missing := lacking(stored, ours):
+        what = needs.some(missing)
         raise NeedsDump(f"the store does not hold {what}: run `tidemill full` first")
     check_keeps(stored, ours)
 
@@ -124,10 +144,6 @@ def is_new_log(stored: Release, upstream: Upstream) -> bool:
     return upstream.epoch != (stored.epochs.get(upstream.name) if upstream.name else stored.epoch)
 
 
-def epoch_need(upstream: Upstream) -> str:
-    return f"epoch {upstream.epoch} of {upstream.name}"
-
-
 def shape(table: Table) -> Shape:
     fields = {name: kind.name for name, kind in (table.entry or table).types.items()}
     group = b""
@@ -138,31 +154,9 @@ def shape(table: Table) -> Shape:
     return Shape("list" if table.entry else table.layout, fields, group.hex())
 
 
-def _holds(job: Job) -> list[str]:
-    holds = [f"epoch {job.epoch}"]
-    holds += (epoch_need(upstream) for upstream in job.upstreams.values() if upstream.name)
-    for name, source in job.inputs.items():
-        holds.append(f"source {name} from {', '.join(source.tables)}")
-        for option in "upstream", "timezone", "infinity", "epoch_is_null":
-            if value := getattr(source.options, option):
-                holds.append(f"{name} with `{option}: {value}`")
-        if source.is_event:
-            options = source.options
-            if name in job.mirrored:
-                holds.append(f"each event of {name}")
-            holds.append(
-                f"{name} by {options.time}, with {span_text(options.lateness)} of lateness "
-                f"by {options.arrived or options.time}"
-            )
-        holds += [f"{name}.{field} as {kind.name}" for field, kind in source.types.items()]
-    indexes = ((source, fields) for source, fields in job.indexes if source in job.inputs)
-    holds += [f"the children of {source} by {_listed(fields)}" for source, fields in indexes]
-    return holds + [node.name for node in job.nodes.values() if isinstance(node, Log)]
-
-
 def _keys(job: Job) -> dict[str, str]:
     keys = {f"`versions` of epoch {job.epoch}": job.position_kind}
-    keys |= {f"`versions` of {epoch_need(u)}": u.kind for u in job.upstreams.values() if u.name}
+    keys |= {f"`versions` of {needs.of_epoch(u)}": u.kind for u in job.upstreams.values() if u.name}
     for name, source in job.inputs.items():
         parts = zip(source.key.fields, source.key.classes, strict=True)
         keys[f"the key of source {name}"] = _listed(f"{f}: {c.__name__}" for f, c in parts)

@@ -57,7 +57,7 @@ class State:
     @cached_property
     def ours(self) -> Release:
         """What this job asks of the store."""
-        return releases.first(self.job)
+        return releases.first(self.job.narrow or self.job)
 
     @cached_property
     def _identity(self) -> tuple[str, int, dict[str, int]]:
@@ -110,7 +110,7 @@ class State:
         return self.row(layout.JOB.start)
 
     def stored(self) -> Release | None:
-        return _release(self.notes())
+        return self._release(self.notes())
 
     def release(self) -> Release:
         """Return the stored release or, in an empty store, this job's first."""
@@ -125,7 +125,7 @@ class State:
         row, cell = layout.JOB.start, layout.RELEASE
         while True:
             cells = self.notes()
-            new = change(old := _release(cells) or self.ours)
+            new = change(old := self._release(cells) or self.ours)
             if layout.FORMAT_CELL.of(cells) != layout.FORMAT:
                 # First, so that no code that reads only format 1 runs beside a release.
                 self.note(layout.FORMAT_CELL, layout.FORMAT)
@@ -150,7 +150,11 @@ class State:
         def joined(stored: Release) -> Release:
             self.check(stored)
             owners.take(self.job, self.store, self.stored())
-            return fills.owed_unless_in(replace(stored, shapes=self.ours.shapes), self.job)
+            known = {
+                "shapes": self.ours.shapes,
+                "inventory": stored.inventory | self.ours.inventory,
+            }
+            return fills.owed_unless_in(replace(stored, **known), self.job)
 
         self.update(joined)
         return self.view()
@@ -168,7 +172,7 @@ class State:
     def view(self, cells: Cells | None = None) -> View:
         """Read the row `job`, unless it is given. Raises once another revision has taken over."""
         cells = self.notes() if cells is None else cells
-        if not (release := _release(cells)):
+        if not (release := self._release(cells)):
             raise StoreError(f"the state of job {self.job.name} has gone from the store")
         if (release.logic, release.epoch, release.epochs) != self._identity:
             raise TakenOver(TAKEN_OVER)
@@ -178,7 +182,7 @@ class State:
             raise TakenOver(TAKEN_OVER)
         limits = (
             layout.STAMP.join(release.generation),
-            self._by_source(_stamps(cells)),
+            self._by_source(self._stamps(cells)),
             release.horizons,
         )
         return View(*limits, layout.TRACING.of(cells), layout.SCRATCH.name in cells, release)
@@ -201,7 +205,7 @@ class State:
 
     def stamps(self) -> dict[str, bytes]:
         """Return the floors that are set, by the names of `Job.floors`."""
-        return _stamps(self.notes())
+        return self._stamps(self.notes())
 
     def truncate(self, source: str, stamp: bytes) -> None:
         """Raise a floor. Each stamp is a cell of its own, so that it cannot fall."""
@@ -213,7 +217,7 @@ class State:
 
     def reader_id(self) -> str:
         """Name the input positions that belong to this state. A new generation reads afresh."""
-        release = _release(cells := self.notes())
+        release = self._release(cells := self.notes())
         assert release
         return f"{layout.STATE_ID.of(cells)}-{release.generation}"
 
@@ -232,22 +236,20 @@ class State:
             floors[source.name] = ShardFloors(b"".join(parts))
         return floors
 
+    def _stamps(self, cells: Cells) -> dict[str, bytes]:
+        stamps = dict(release.floors) if (release := self._release(cells)) else {}
+        for cell in cells:
+            if cell.startswith(layout.FLOOR.start):
+                name = cell[layout.FLOOR.source].decode()
+                stamps[name] = max(stamps.get(name, b""), cell[layout.FLOOR.stamp])
+        return stamps
 
-def _stamps(cells: Cells) -> dict[str, bytes]:
-    stamps = dict(release.floors) if (release := _release(cells)) else {}
-    for cell in cells:
-        if cell.startswith(layout.FLOOR.start):
-            name = cell[layout.FLOOR.source].decode()
-            stamps[name] = max(stamps.get(name, b""), cell[layout.FLOOR.stamp])
-    return stamps
-
-
-def _release(cells: Cells) -> Release | None:
-    if (found := layout.FORMAT_CELL.of(cells)) not in (None, *layout.OPENS):
-        raise StoreError(f"the store has format {found}: upgrade Tidemill to open it")
-    if data := cells.get(layout.RELEASE.name):
-        return _decode_release(data)
-    return format1.release(cells)
+    def _release(self, cells: Cells) -> Release | None:
+        if (found := layout.FORMAT_CELL.of(cells)) not in (None, *layout.OPENS):
+            raise StoreError(f"the store has format {found}: upgrade Tidemill to open it")
+        if data := cells.get(layout.RELEASE.name):
+            return _decode_release(data)
+        return format1.release(cells, self.job)
 
 
 def _new_id() -> str:

@@ -4,7 +4,9 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 
-from tidemill.model.errors import StepError, Stopped, StoreError, described
+from msgspec.structs import replace
+
+from tidemill.model.errors import StepError, Stopped, StoreError, described, outcome_of
 from tidemill.state.layout import DONE, RUNNING, STOP
 from tidemill.state.state import State
 from tidemill.state.values import Report
@@ -40,6 +42,8 @@ class TaskStatus:
             report = Report(
                 report.counts, described(error), ended=not isinstance(error, StoreError)
             )
+        if error:
+            report = replace(report, outcome=outcome_of(error))
         if (name, report) != self._last:
             self._write(self._live, name, report)
             self._last = name, report

@@ -12,7 +12,13 @@ from typing import Any, Literal
 import msgspec
 
 from tidemill.model.change import Change, Position
+from tidemill.model.job import Widening
+from tidemill.model.schemas import SourceSchema
 from tidemill.model.times import now_ms
+from tidemill.model.upstreams import Upstream
+
+EVERY_PART = "*"
+"""Among the parts of a job, it stands for all of them."""
 
 
 class Revision(msgspec.Struct, frozen=True):
@@ -156,8 +162,15 @@ class Release(msgspec.Struct, frozen=True):
     """
     shapes: dict[str, Shape] = {}
     earlier_shapes: dict[str, list[Shape]] = {}
-    is_stale: bool = False
-    """Some rows are those of an earlier era."""
+    fingerprints: dict[str, str] = {}
+    """As `Job.fingerprints`."""
+    stale: list[str] = []
+    """The parts of the job that have rows of an earlier era."""
+    building: list[str] = []
+    """The parts that the unfinished dump, and any that it took over from, have to build."""
+    widening: Widening | None = None
+    inventory: dict[str, list[bytes]] = {}
+    """All that any revision has stored and nothing has purged, with the prefixes of its keys."""
     unready: list[str] = []
     """Totals and `newest` tables that lack members, and so are not written until a rebuild."""
     replicated: list[str] = []
@@ -169,6 +182,10 @@ class Release(msgspec.Struct, frozen=True):
     snapshots: dict[str, SnapshotMark] = {}
     epochs: dict[str, int] = {}
     """Both are by upstream. The nameless one has `epoch`."""
+    reloads: dict[str, SnapshotMark] = {}
+    """Named as `floors`: the snapshots of single sources, since that of their upstream."""
+    rereads: dict[str, int] = {}
+    """By upstream, how often such a snapshot has had the streams read their input again."""
     rewinds: int = 0
     """How often `full --rewind` has taken a position back."""
     run: int = 0
@@ -190,6 +207,13 @@ class Release(msgspec.Struct, frozen=True):
 
     def snapshot(self, upstream: str) -> SnapshotMark:
         return self.snapshots.get(upstream) or SnapshotMark()
+
+    def snapshot_of(self, source: SourceSchema, upstream: Upstream) -> SnapshotMark:
+        return self.reloads.get(upstream.floor_name(source)) or self.snapshot(upstream.name)
+
+    @property
+    def is_stale(self) -> bool:
+        return bool(self.stale)
 
     @property
     def final(self) -> dict[str, int]:
@@ -331,6 +355,7 @@ class Heartbeat(msgspec.Struct):
     """Why nothing that it has read of late reaches a table, if that is so."""
     troubles: list[str] = []
     """What it cannot read or send just now, and keeps trying to."""
+    era: int = 0
     routes: list[str] = []
     """The ids of the routes whose outboxes this worker puts keys in."""
 
@@ -348,6 +373,22 @@ class Report(msgspec.Struct, frozen=True):
     key: bytes = b""
     ended: bool = False
     """A reader has ended, and starting it again would not help."""
+    outcome: str = ""
+    """That of the error."""
+
+
+class Entry(msgspec.Struct, frozen=True):
+    """A command that may have changed the store, for `tidemill history`."""
+
+    command: str
+    started: int
+    version: str
+    who: str
+    outcome: str = ""
+    """Empty until it ends."""
+    ended: int = 0
+    error: str = ""
+    counts: dict[str, int] = {}
 
 
 class FanOut(msgspec.Struct, frozen=True):

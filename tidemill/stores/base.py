@@ -2,6 +2,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
 from typing import Self
 
+from tidemill.model.errors import TidemillError
+
 Cells = dict[bytes, bytes]
 MAX_TICKET_LAG_MS = 1000
 
@@ -66,6 +68,14 @@ class Store(ABC):
             self.put(table, {key: {name: new}})
         return is_same
 
+    def set_keys(self, table: str) -> Iterator[bytes]:
+        """Yield the key of each set. Override this unless `scan` gives sets as rows."""
+        return (key for page in self.pages(table, size=100) for key in page)
+
+    def drop(self, table: str, holds_sets: bool = False) -> None:
+        """Remove a table that nobody is using, if it exists."""
+        raise TidemillError(f"this kind of store cannot drop a table: remove {table} yourself")
+
     def last_ticket(self, table: str) -> int:
         """Return a number that no ticket so far is above, if possible without writing."""
         return self.ticket(table)
@@ -75,6 +85,10 @@ class Store(ABC):
 
     def compact(self, table: str, before: int) -> None:  # noqa: B027
         """Forget which rows `replace` removed under older tickets, unless the store does itself."""
+
+    def removed(self, table: str) -> Iterator[bytes]:
+        """Yield the keys of the rows that `compact` has yet to forget."""
+        return iter(())
 
     def probe(self) -> None:  # noqa: B027
         """Raise StoreError at once if the store is out of reach, where other calls would wait."""

@@ -125,6 +125,24 @@ class EmbeddedStore(Store):
             if members := self._read(table, partial(read, key), sets=True):
                 yield key, members
 
+    def set_keys(self, table: str) -> Iterator[bytes]:
+        def read(start: bytes, cursor: Any) -> list[bytes]:
+            return list(islice(cursor.iternext_nodup(), 1000)) if cursor.set_range(start) else []
+
+        start = b""
+        while keys := self._read(table, partial(read, start), sets=True):
+            yield from keys
+            start = keys[-1] + b"\0"
+
+    def drop(self, table: str, holds_sets: bool = False) -> None:
+        """It is only emptied, since other processes may have it open."""
+
+        def delete_some(cursor: Any) -> bool:
+            return all(cursor.first() and cursor.delete(True) for _ in range(COMPACTED_AT_ONCE))
+
+        while self._database.run(table, delete_some, write=True, sets=holds_sets):
+            pass
+
     def compact(self, table: str, before: int) -> None:
         def sweep(start: bytes, cursor: Any) -> bytes:
             page = list(islice(cursor, COMPACTED_AT_ONCE)) if cursor.set_range(start) else []
@@ -137,6 +155,15 @@ class EmbeddedStore(Store):
         start = self._read(table, lambda cursor: cursor.first() and cursor.key())
         while start:
             start = self._database.run(table, partial(sweep, start), write=True, sets=False)
+
+    def removed(self, table: str) -> Iterator[bytes]:
+        def read(start: bytes, cursor: Any) -> list[tuple[bytes, bytes]]:
+            return list(islice(cursor, 1000)) if cursor.set_range(start) else []
+
+        start = b""
+        while page := self._read(table, partial(read, start)):
+            yield from (key for key, value in page if bytes(_head(value)[1]) == _pack({}))
+            start = page[-1][0] + b"\0"
 
     def close(self) -> None:
         with _databases_lock:

@@ -107,6 +107,20 @@ class HBaseStore(Store):
             if members := self._wide_row(table, key, limit, after):
                 yield key, members
 
+    def set_keys(self, table: str) -> Iterator[bytes]:
+        start, first_cells = b"", b"FirstKeyOnlyFilter()"
+        while rows := self._scan(table, TScan(start, caching=1000, filterString=first_cells), 1000):
+            yield from rows
+            start = max(rows) + b"\0"
+
+    def drop(self, table: str, holds_sets: bool = False) -> None:
+        def delete(connection: happybase.Connection) -> None:
+            if table.encode() in connection.tables():
+                connection.delete_table(table, disable=True)
+
+        self._gateway.call(delete)
+        self._existing.discard(table)
+
     def probe(self) -> None:
         self._gateway.call(lambda connection: connection.tables(), retry=False)
 

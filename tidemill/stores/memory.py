@@ -57,6 +57,11 @@ class MemoryStore(Store):
                 self._tables[table].setdefault(key, {})[name] = new
             return is_same
 
+    def drop(self, table: str, holds_sets: bool = False) -> None:
+        with self._lock:
+            self._tables.pop(table, None)
+            self._tickets = {row: at for row, at in self._tickets.items() if row[0] != table}
+
     def last_ticket(self, table: str) -> int:
         return self._last_ticket
 

@@ -16,7 +16,7 @@ from tidemill.core.events.firing import Firing
 from tidemill.core.runner import Column
 from tidemill.core.writer import Writer
 from tidemill.jobfile.code import forget_modules
-from tidemill.jobfile.load import load_job
+from tidemill.jobfile.load import JobLike, load_job
 from tidemill.model.change import Change, collapse, delete, event, upsert
 from tidemill.model.errors import InputError, StepError
 from tidemill.model.job import Job, Step
@@ -36,7 +36,7 @@ LATER = timedelta(days=400, hours=7, minutes=11, seconds=13)
 
 
 def check_parity(
-    job: str | Path,
+    job: JobLike,
     rows: Mapping[str, Iterable[Mapping[str, Any]]] | str | Path,
     *,
     histories: int = 30,

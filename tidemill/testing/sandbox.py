@@ -2,7 +2,6 @@ import inspect
 from collections.abc import Iterable, Mapping
 from contextlib import closing
 from itertools import count
-from pathlib import Path
 from typing import Any, Self
 
 import msgspec
@@ -12,7 +11,7 @@ from tidemill.core.asynchronous import Loop
 from tidemill.core.events.firing import Firing
 from tidemill.core.writer import Writer
 from tidemill.jobfile.code import as_executor
-from tidemill.jobfile.load import load_job
+from tidemill.jobfile.load import JobLike, load_job
 from tidemill.model.change import Change, event, upsert
 from tidemill.model.errors import InputError, unknown
 from tidemill.model.records import Record
@@ -56,7 +55,7 @@ def read_row(source: SourceSchema, row: Mapping[str, Any]) -> Record:
 class Sandbox:
     """A job on a store in memory, fed with rows written in the test. Omitted fields are null."""
 
-    def __init__(self, job: str | Path, /, **rows: Iterable[Mapping[str, Any]]) -> None:
+    def __init__(self, job: JobLike, /, **rows: Iterable[Mapping[str, Any]]) -> None:
         self._job = load_job(job)
         self._store = MemoryStore()
         self._writer = Writer(self._job, self._store, Tuning())

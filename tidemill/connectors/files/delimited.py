@@ -131,8 +131,12 @@ class Delimited(FileReader):
     def _find_header(self, lines: Sequence[str]) -> tuple[int, str, list[str]]:
         """The header is the line that names the source's fields, which also shows the separator."""
         wanted, candidates = set(map(folded, self._fields)), list(headers(lines))
-        best = max(candidates, key=lambda each: len(wanted.intersection(map(folded, each[2]))))
-        found = wanted.intersection(map(folded, best[2]))
+
+        def fields_in(header: list[str]) -> set[str]:
+            return wanted.intersection(map(folded, self._unaliased(header)))
+
+        best = max(candidates, key=lambda each: len(fields_in(each[2])))
+        found = fields_in(best[2])
         if (columns := self._options.columns) and found != wanted:
             first = next(line for line in lines if line.strip())
             fitting = (separator for _, separator, row in candidates if len(row) == len(columns))

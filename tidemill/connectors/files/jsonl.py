@@ -58,8 +58,11 @@ class JsonLines(FileReader):
             return Unreadable(error, line)
         if others := raw.keys() - self._fields - self.ignored:
             for name in others:
-                if (field := self._spellings.get(folded(name))) and field not in raw:
+                alias_of = self.aliases.get(folded(name))
+                if (field := alias_of or self._spellings.get(folded(name))) and field not in raw:
                     raw[field] = raw.pop(name)
+                elif alias_of:
+                    return Unreadable(InputError(f"two columns are named {alias_of!r}"), line)
                 elif not field and len(self.ignored) < MAX_IGNORED:
                     self.ignored |= {name}
         return raw

@@ -104,6 +104,7 @@ def read_part(source: SourceSchema, part: Part) -> Iterator[FileReader]:
             reader = ExportedCsv(file, fields)
         else:
             reader = Delimited(file, source, fields, bool(SPARKS_PART.search(part.path)))
+        reader.aliases = source.aliases
         try:
             yield reader
         except InputError as error:

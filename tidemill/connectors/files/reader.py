@@ -1,7 +1,7 @@
 """What every reader of a snapshot file offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from tidemill.formats.lines import folded
@@ -18,6 +18,8 @@ class Unreadable(NamedTuple):
 class FileReader(ABC):
     ignored: frozenset[str] = frozenset()
     """The file's columns that the source does not declare."""
+    aliases: Mapping[str, str] = {}
+    """Those of the source."""
 
     @abstractmethod
     def __iter__(self) -> Iterator[dict[str, Any] | Unreadable]: ...
@@ -28,6 +30,7 @@ class FileReader(ABC):
 
     def _match(self, fields: Iterable[str], header: list[str]) -> dict[str, int]:
         """Return the number of each field's column, whatever its letter case."""
+        header = self._unaliased(header)
         names, columns = list(map(folded, header)), {}
         for field in fields:
             exact = header.count(field) == 1
@@ -39,3 +42,6 @@ class FileReader(ABC):
         used = set(columns.values())
         self.ignored = frozenset(name for n, name in enumerate(header) if name and n not in used)
         return columns
+
+    def _unaliased(self, header: list[str]) -> list[str]:
+        return [self.aliases.get(folded(name), name) for name in header]

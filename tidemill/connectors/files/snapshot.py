@@ -1,7 +1,7 @@
 """A snapshot folder, and which of its files hold each source."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from fnmatch import fnmatchcase
 from itertools import islice
 from pathlib import Path
@@ -51,13 +51,18 @@ class Snapshot:
     """The files of one upstream's sources, and by default those of the events too."""
 
     def __init__(
-        self, job: Job, location: str, upstream: str = "", has_events: bool = True
+        self,
+        job: Job,
+        location: str,
+        upstream: str = "",
+        has_events: bool = True,
+        only: Collection[str] = (),
     ) -> None:
         self._job, self._upstream, self._folder = job, job.upstreams[upstream], Folder(location)
         self.files: list[tuple[Part, Entry]] = []
         problems = []
         events = [each for each in job.events.values() if has_events and not each.options.poll]
-        for source in *job.captured_by(upstream), *events:
+        for source in *_captured(job, upstream, only), *events:
             try:
                 files = [each for top in self._find(source) for each in source_files(source, top)]
                 _check_fields(source, [part for part, _ in files])
@@ -139,9 +144,11 @@ class Snapshot:
         return found
 
 
-def write_snapshot(job: Job, source: Source, folder: Path) -> Iterator[Counter[str]]:
+def write_snapshot(
+    job: Job, source: Source, folder: Path, only: Collection[str] = ()
+) -> Iterator[Counter[str]]:
     """Copy a connector's snapshot into a folder, yielding the figures so far now and then."""
-    sources = {each.name: each for each in job.captured_by(source.input.upstream)}
+    sources = {each.name: each for each in _captured(job, source.input.upstream, only)}
     counts = dict.fromkeys(sources, 0)
     with source.snapshot() as position:
         (folder / "_as_of").write_text(str(position))
@@ -174,6 +181,10 @@ def source_files(source: SourceSchema, top: Entry) -> Iterator[tuple[Part, Entry
         }
         kind = "lines" if is_text(source) else kind_of(entry.path)
         yield Part(source.name, entry.path, kind, constants), entry
+
+
+def _captured(job: Job, upstream: str, only: Collection[str]) -> list[SourceSchema]:
+    return [source for source in job.captured_by(upstream) if not only or source.name in only]
 
 
 def _check_fields(source: SourceSchema, files: list[Part]) -> None:

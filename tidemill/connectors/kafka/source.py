@@ -32,7 +32,7 @@ from tidemill.core.source import Source
 from tidemill.formats import debezium
 from tidemill.formats.json import decode_json
 from tidemill.formats.message import Message, RowChange, published
-from tidemill.model.errors import InputError
+from tidemill.model.errors import InputError, Unreachable
 from tidemill.model.times import now_ms
 from tidemill.state.layout import OFFSETS, TOPIC_ID
 
@@ -105,7 +105,7 @@ class KafkaFeed(Feed):
         except KafkaException as error:
             self.close()  # which delivers the reason
             reason = self._trouble or error.args[0].str()
-            raise InputError(f"Kafka at {self._brokers}: {reason}") from None
+            raise Unreachable(f"Kafka at {self._brokers}: {reason}") from None
         except BaseException:
             self.close()
             raise

@@ -10,7 +10,8 @@ from tidemill.formats.statements import NAME
 QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|`[^`]*`"""
 ARGUMENTS = rf"\((?:{QUOTED}|[^()'\"`])*\)"
 REDEFINITION = re.compile(
-    rf"{QUOTED}|\b(?:MODIFY\s+(?:COLUMN\s+)?(?P<name>{NAME})"
+    rf"{QUOTED}|\bRENAME\s+COLUMN\s+(?P<was>{NAME})\s+TO\s+(?P<now>{NAME})"
+    rf"|\b(?:MODIFY\s+(?:COLUMN\s+)?(?P<name>{NAME})"
     rf"|CHANGE\s+(?:COLUMN\s+)?(?P<old>{NAME})\s+(?P<new>{NAME}))"
     rf"\s*(?P<type>(?:{QUOTED}|{ARGUMENTS}|[^,()'\"`])+)",
     re.IGNORECASE | re.DOTALL,
@@ -20,14 +21,25 @@ ALIASES = {"integer": "int", "numeric": "decimal", "bool": "tinyint", "boolean":
 MOST_BYTES_IN_CHARACTER = 4
 
 
-def without_widenings(statement: str, types: Mapping[str, str]) -> tuple[str, dict[str, str]]:
-    """Take out of an ALTER the clauses that only widen a column. Also return the new types."""
+def without_widenings(
+    statement: str, types: Mapping[str, str], aliases: Mapping[str, str]
+) -> tuple[str, dict[str, str]]:
+    """Take out of an ALTER the clauses that only widen a column, or rename it as `aliases` expect.
+
+    Also return the new types.
+    """
     widened = dict(types)
 
+    def stored(column: str | None) -> str:
+        name = (column or "").strip('`"').lower()
+        return aliases.get(name, name).lower()
+
     def left(match: re.Match[str]) -> str:
-        name = (match["name"] or match["old"] or "").strip('`"').lower()
-        is_same = match["name"] or name == (match["new"] or "").strip('`"').lower()
-        if not (name in types and is_same and is_widening(types[name], match["type"])):
+        if match["was"]:
+            return "" if stored(match["was"]) == stored(match["now"]) else match[0]
+        name = stored(match["name"] or match["old"])
+        is_same = match["name"] or name == stored(match["new"])
+        if not (name in types and is_same and is_wider_type(types[name], match["type"])):
             return match[0]
         widened[name] = match["type"].strip()
         return ""
@@ -35,7 +47,7 @@ def without_widenings(statement: str, types: Mapping[str, str]) -> tuple[str, di
     return REDEFINITION.sub(left, statement), widened
 
 
-def is_widening(old: str, new: str) -> bool:
+def is_wider_type(old: str, new: str) -> bool:
     """Both are a type with its attributes. An equal one counts."""
     (was, had, old_words), (base, has, words) = _parts(old), _parts(new)
     charset = re.search(r"(?:charset|character set) (\w+)", words)

@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 import msgspec
 import pymysql
 import tenacity
+from msgspec.structs import replace
 
 from tidemill.connectors.mysql import events, rows
 from tidemill.connectors.mysql.events import Binlog, Event
-from tidemill.connectors.mysql.server import Definitions, Server, file_number
+from tidemill.connectors.mysql.server import CONNECTION_ERRORS, Definitions, Server, file_number
 from tidemill.connectors.mysql.tables import Mapped, Tables
 from tidemill.core.database import ANOTHER_DUMP
 from tidemill.core.feed import Batch, Feed
@@ -27,7 +28,6 @@ from tidemill.state.layout import POSITION
 
 BATCH_S = 0.5
 RETRY_S = 180
-CONNECTION_ERRORS = (0, 1053, 1927, 2003, 2006, 2013, 4031)
 MARIADB_PREPARES_XA = 64
 
 log = logging.getLogger("tidemill")
@@ -113,7 +113,13 @@ class BinlogFeed(Feed):
             )
         saved = msgspec.json.decode(self.saved() or "[0,0]", type=Checkpoint)
         dumped = Checkpoint(*snapshot.position[:2], msgspec.convert(snapshot.tables, Definitions))
-        return max(dumped, saved, key=lambda each: each.position)
+        start = max(dumped, saved, key=lambda each: each.position)
+        types = dict(start.defined.types)
+        for source in self._server.sources:  # which may have gained columns since
+            later = self._state.release().snapshot_of(source, self._upstream).tables
+            for shard, columns in later.get("types", {}).items():
+                types[shard] = columns | types.get(shard, {})
+        return replace(start, defined=replace(start.defined, types=types))
 
     def _safe(self) -> Checkpoint:
         """Return the place from which a new reader would miss nothing."""

@@ -56,8 +56,7 @@ class Cascading:
             )
 
     def _add(self, source: SourceSchema, table: Relation, reference: Reference) -> None:
-        fields = {field.lower(): field for field in source.types}
-        by = tuple(fields[column] for column in reference.columns if column in fields)
+        by = tuple(filter(None, map(source.field_of, reference.columns)))
         rules = reference.on_delete, reference.on_update
         if rules == ("restrict", "restrict") or not (by or reference.on_delete == "cascade"):
             return

@@ -16,7 +16,7 @@ from tidemill.connectors.mysql import values
 from tidemill.core.database import Column, Database, Reference, Relation
 from tidemill.core.feed import Input
 from tidemill.model.change import Position
-from tidemill.model.errors import InputError
+from tidemill.model.errors import InputError, Unreachable
 from tidemill.model.schemas import SourceSchema
 from tidemill.model.types import Type
 from tidemill.state import releases
@@ -30,6 +30,7 @@ NEEDED = {
     "binlog_row_metadata": "FULL",  # names the columns as they were, whatever was altered since
 }
 RULES = {"CASCADE": "cascade", "SET NULL": "set_null"}
+CONNECTION_ERRORS = 0, 1053, 1927, 2003, 2006, 2013, 4031
 DENIED = 1227, 1401
 """The errors for a missing privilege. XA RECOVER has one of its own."""
 SYSTEM = "('mysql', 'information_schema', 'performance_schema', 'sys')"
@@ -197,7 +198,8 @@ class Server(Database):
                 references[table.shard] = table.references
                 for name in map(str.lower, source.types):
                     column = table.columns[name]
-                    counts = " auto_increment" * ((table.database, table.name, name) in counters)
+                    place = table.database, table.name, column.name.lower()
+                    counts = " auto_increment" * (place in counters)
                     types[table.shard][name] = (
                         column.type + " not null" * (not column.is_nullable) + counts
                     )
@@ -317,7 +319,8 @@ class Server(Database):
         try:
             yield
         except pymysql.MySQLError as error:
-            raise InputError(f"{self.name}: {error.args[-1]}") from error
+            kind = Unreachable if error.args[0] in CONNECTION_ERRORS else InputError
+            raise kind(f"{self.name}: {error.args[-1]}") from error
 
 
 def file_number(file: str) -> int:

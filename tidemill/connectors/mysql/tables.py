@@ -95,14 +95,16 @@ class Tables:
             self._server.check()
             after = self._server.definitions().types.get(shard, {})
             is_wider = before and all(
-                alters.is_widening(t, after.get(c, t)) for c, t in before.items()
+                alters.is_wider_type(t, after.get(c, t)) for c, t in before.items()
             )
             self._note_types(shard, before | after)
             return "none" if is_wider else "unknown"
         if before and statements.altered(statement, current) == (database, table):
-            statement, after = alters.without_widenings(statement, before)
+            statement, after = alters.without_widenings(statement, before, source.aliases)
             self._note_types(shard, after)
-        return statements.effect(statement, current, database, table, source.types)
+        return statements.effect(
+            statement, current, database, table, [*source.types, *source.aliases]
+        )
 
     def _map(self, table_map: bytes) -> Mapped:
         database, name, _ = rows.table_name(table_map)
@@ -124,11 +126,11 @@ class Tables:
         )
 
     def _reader(self, source: SourceSchema, shard: str, found: list[Column]) -> rows.RowReader:
-        fields, wanted = {field.lower(): field for field in source.types}, {}
+        wanted = {}
         for number, column in enumerate(found):
-            if field := fields.get(column.name.lower()):
+            if field := source.field_of(column.name):
                 wanted[number] = field, self._decoder(source, field, shard, column)
-        is_whole = len(wanted) == len(fields)
+        is_whole = len(wanted) == len(source.types)
         return rows.RowReader(found, wanted, source.key.fields if is_whole else ())
 
     def _decoder(self, source: SourceSchema, field: str, shard: str, column: Column) -> Decode:

@@ -13,7 +13,7 @@ from tidemill.connectors.postgresql import values
 from tidemill.core.database import Column, Database, Reference, Relation
 from tidemill.core.feed import Input
 from tidemill.model.change import Position, parse_position
-from tidemill.model.errors import InputError
+from tidemill.model.errors import InputError, Unreachable
 from tidemill.model.schemas import SourceSchema
 from tidemill.model.types import Type
 from tidemill.state import releases
@@ -242,6 +242,7 @@ class Server(Database):
                 )
                 ours = found.setdefault(table.shard, {"leaves": leaves, "columns": {}, "marks": {}})
                 names = [field.lower() for field in source.types]
+                ids = {name: ids[table.columns[name].name.lower()] for name in names}
                 ours["columns"] |= {n: [ids[n][0], table.columns[n].type] for n in names}
                 marks = MARKS.format(
                     table=self.oid(table.database, table.name),
@@ -276,7 +277,9 @@ class Server(Database):
         try:
             yield
         except psycopg.Error as error:
-            raise InputError(f"{self.name}: {str(error).strip().splitlines()[0]}") from error
+            # A login that is refused has no state of its own, only the server's words.
+            kind = Unreachable if may_pass(error) and "FATAL" not in str(error) else InputError
+            raise kind(f"{self.name}: {str(error).strip().splitlines()[0]}") from error
 
     def _lsn(self, function: str) -> Position:
         return parse_position(self.query(f"SELECT {function}()")[0][0], "lsn")
@@ -310,9 +313,15 @@ class Server(Database):
             " AND CASE relreplident WHEN 'd' THEN indisprimary"
             f" WHEN 'i' THEN indisreplident END WHERE c.oid IN ({leaves})"
         ):
-            logged = (columns or "").split("\1")
-            if identity != "f" and not all(field.lower() in logged for field in source.key.fields):
+            logged = set(map(source.field_of, (columns or "").split("\1")))
+            if identity != "f" and not logged.issuperset(source.key.fields):
                 raise InputError(
                     f"{self.name}: a delete in {name} would not log the key of {source.name}: "
                     f"run ALTER TABLE {name} REPLICA IDENTITY FULL"
                 )
+
+
+def may_pass(error: BaseException | None) -> bool:
+    """These are the classes for a lost connection, a shutdown, and a slot that is in use."""
+    state = getattr(error, "sqlstate", None) or "08"
+    return isinstance(error, psycopg.OperationalError) and state.startswith(("08", "57P", "55006"))

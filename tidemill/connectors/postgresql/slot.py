@@ -96,9 +96,12 @@ class Slot:
         )
         columns = {(schema, name): json.loads((of or "[]").lower()) for schema, name, of in listed}
         for source in server.sources:
-            fields = {field.lower() for field in source.types}
-            # Before version 15 there are no lists of columns.
-            published = {leaf for leaf, names in columns.items() if fields <= set(names or fields)}
+            published = {
+                leaf
+                for leaf, names in columns.items()
+                # Before version 15 there are no lists of columns.
+                if not names or source.types.keys() <= set(map(source.field_of, names))
+            }
             tables = ((table.database, table.name) for table in server.tables[source.name])
             lacking += (t for t in tables if not published >= set(server.leaves(*t).values()))
         if roots:  # with which the partitions that are yet to be made are published too

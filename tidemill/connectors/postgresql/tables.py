@@ -33,7 +33,7 @@ class Tables:
         server = self._server
         server.check()
         now, self.by_leaf = server.definitions(), {}
-        for problem in self._changes({n: v for n, v in self.known.items() if n != SERVER}, now):
+        for problem in self._changes(*self._comparable(now)):
             raise InputError(f"{server.name}: {problem}, which the log does not tell of")
         self.known = now
         for source in server.sources:
@@ -41,13 +41,23 @@ class Tables:
                 for leaf in (leaves := now[table.shard]["leaves"]):
                     self.by_leaf.setdefault(int(leaf), []).append(Member(source, table, leaves))
 
+    def _comparable(self, now: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Leave out the sources that the job has dropped, or added, since the last look."""
+        server, before, after = self._server, dict[str, Any](), dict[str, Any]()
+        known = {shard: each for shard, each in self.known.items() if shard != SERVER}
+        for source in server.sources:
+            if ours := {s: known[s] for s in known if server.has(source, *s.partition(".")[::2])}:
+                before |= ours
+                after |= {table.shard: now[table.shard] for table in server.tables[source.name]}
+        return before, after
+
     def _changes(self, before: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
         old, new = (
             {leaf: n for n, t in each.items() for leaf in t["leaves"]} for each in (before, now)
         )
         for leaf in old.keys() - new.keys():
             yield f"{old[leaf]} has gone, has been replaced, or has lost a partition"
-        for leaf in new.keys() - old.keys() if before else ():
+        for leaf in new.keys() - old.keys():
             if not self._was_made_as_partition(leaf):
                 yield f"{new[leaf]} is new, or has had a table attached"
         for shard in before.keys() & now.keys():
@@ -56,7 +66,7 @@ class Tables:
                     yield f"{shard} {meaning.partition(':')[0]}"
             for name in before[shard]["columns"].keys() & now[shard]["columns"].keys():
                 (number, kind), ours = before[shard]["columns"][name], now[shard]["columns"][name]
-                if number != ours[0] or not is_widening(kind, ours[1]):
+                if number != ours[0] or not is_wider_type(kind, ours[1]):
                     yield f"{shard}.{name} is new, or has changed from {kind} to {ours[1]}"
 
     def _was_made_as_partition(self, leaf: str) -> bool:
@@ -69,7 +79,7 @@ class Tables:
         )
 
 
-def is_widening(old: str, new: str) -> bool:
+def is_wider_type(old: str, new: str) -> bool:
     """An equal type counts."""
     was, base = map(values.base_type, (old, new))
     before, after = ([int(n) for n in re.findall(r"\d+", t.partition("(")[2])] for t in (old, new))

@@ -14,7 +14,7 @@ import tenacity
 
 from tidemill.connectors.postgresql import pgoutput
 from tidemill.connectors.postgresql.pgoutput import Message, Replication, Wanted
-from tidemill.connectors.postgresql.server import Server
+from tidemill.connectors.postgresql.server import Server, may_pass
 from tidemill.connectors.postgresql.slot import Slot
 from tidemill.connectors.postgresql.tables import Member, Tables
 from tidemill.core.database import ANOTHER_DUMP
@@ -135,18 +135,18 @@ class WalFeed(Feed):
             stack.pop_all()
 
     def _recover(self, error: InputError) -> None:
-        if not _may_pass(error.__cause__):
+        if not may_pass(error.__cause__):
             self._error = error
             return
         self.trouble = f"{self._server.name}: the connection was lost"
         log.warning("%s; retrying", self.trouble)
-        self._retrying(self._connect, _may_pass)
+        self._retrying(self._connect, may_pass)
         self.trouble = ""
 
-    def _retrying(self, action: Callable[[], None], may_pass: Callable[[Any], bool]) -> None:
+    def _retrying(self, action: Callable[[], None], is_passing: Callable[[Any], bool]) -> None:
         """The server may take a moment to notice that an earlier reader has gone."""
         tenacity.Retrying(
-            retry=tenacity.retry_if_exception(lambda error: may_pass(error.__cause__)),
+            retry=tenacity.retry_if_exception(lambda error: is_passing(error.__cause__)),
             stop=tenacity.stop_after_delay(RETRY_S),
             wait=tenacity.wait_fixed(0.5),
             reraise=True,
@@ -215,18 +215,17 @@ class WalFeed(Feed):
         for member in self._tables.by_leaf.get(leaf, ()):
             source, columns = member.source, member.table.columns
             readers = {
-                field.lower(): (field, self._server.reader(columns[field.lower()], kind))
+                field: (field, self._server.reader(columns[field.lower()], kind))
                 for field, kind in source.types.items()
             }
-            if (
-                lacking := readers.keys()
-                - set(map(str.lower, names))
-                - set(map(str.lower, source.options.defaults))
-            ):
+            fields = [source.field_of(name) or "" for name in names]
+            loaded = self._state.release().snapshot_of(source, self._upstream)
+            lacking = readers.keys() - fields - source.options.defaults.keys()
+            if lacking and self._reached >= loaded.position[1]:
                 raise InputError(
                     f"the log lacks {member.table.shard}.{min(lacking)}: {ANOTHER_DUMP}"
                 )
-            self._relations[leaf].append((member, [readers.get(name.lower()) for name in names]))
+            self._relations[leaf].append((member, list(map(readers.get, fields))))
 
     def _row_change(
         self, op: Op, member: Member, wanted: Wanted, lsn: int, body: bytes
@@ -277,9 +276,3 @@ class WalFeed(Feed):
         """A slot cannot go back, so `--from-start` must not forget this."""
         upstream = self._upstream
         return POSITION.join(f"{upstream.name}-{upstream.epoch}-{self._generation}", "wal")
-
-
-def _may_pass(error: BaseException | None) -> bool:
-    """These are the classes for a lost connection, a shutdown, and a slot that is in use."""
-    state = getattr(error, "sqlstate", None) or "08"
-    return isinstance(error, psycopg.OperationalError) and state.startswith(("08", "57P", "55006"))

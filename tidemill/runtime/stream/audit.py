@@ -15,11 +15,18 @@ from typing import Literal, NamedTuple
 
 from tidemill.core.database import Relation, open_database
 from tidemill.core.feed import Input
-from tidemill.core.ordering import LAST_ROW
 from tidemill.core.restarts import log_mark
 from tidemill.core.source import source_class
 from tidemill.core.writer import Writer
-from tidemill.model.change import TOMBSTONE, TOOLS_SNAPSHOT, Change, Position, just_above, keyed
+from tidemill.model.change import (
+    TOMBSTONE,
+    TOOLS_SNAPSHOT,
+    Change,
+    Position,
+    just_above,
+    just_before,
+    keyed,
+)
 from tidemill.model.errors import InputError
 from tidemill.model.records import Record, pack
 from tidemill.model.schemas import SourceSchema
@@ -244,10 +251,7 @@ class Audit:
 
     def _before(self, look: Look, floor: bytes) -> bytes:
         """Return a version that beats the mirror's, and loses to a later change or snapshot."""
-        number, offset, _ = look.position
-        version = self._upstream.version(
-            look.source, (number, offset - 1, LAST_ROW), TOOLS_SNAPSHOT
-        )
+        version = self._upstream.version(look.source, just_before(look.position), TOOLS_SNAPSHOT)
         return max(version, just_above(floor[STAMP.version]))
 
     def _is_written(self, look: Look) -> bool:

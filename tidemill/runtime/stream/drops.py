@@ -25,7 +25,7 @@ class Drops:
     def __init__(self, state: State, upstream: Upstream) -> None:
         self._upstream = upstream
         self._state, self._counts, self._is_current = state, Counter[str](), False
-        self._snapshot = state.release().snapshot(self._upstream.name)
+        self._snapshot = self._last_snapshot()
         self._passed: SnapshotMark | None = None
         """The last snapshot that a change is known to lie beyond."""
         self.latest_ms = 0
@@ -39,7 +39,7 @@ class Drops:
         if sum(new[f"from:{name}"] for name in self._state.job.captured) > new["stale"]:
             self._passed = self._snapshot  # as it was read before these changes were
             self._alarms.pop("stale", None)
-        self._snapshot = self._state.release().snapshot(self._upstream.name)
+        self._snapshot = self._last_snapshot()
         if self._is_current and new["stale"] and self._is_suspect():
             at = self._upstream.describe(self._snapshot.position)
             remedy = "If that position is wrong, run `tidemill full --rewind` with the right one"
@@ -54,6 +54,12 @@ class Drops:
             self._alarms["lost"] = reason, now_ms()
         self._is_current = reached > now_ms() - CURRENT_MS
         return next((why for why, at in self._alarms.values() if now_ms() < at + REMEMBERED_MS), "")
+
+    def _last_snapshot(self) -> SnapshotMark:
+        release, upstream = self._state.release(), self._upstream
+        sources = self._state.job.captured_by(upstream.name)
+        marks = (release.snapshot_of(source, upstream) for source in sources)
+        return max(marks, key=lambda mark: mark.time_ms, default=SnapshotMark())
 
     def _is_suspect(self) -> bool:
         """A change that was made shortly before the dump began has just been slow to come."""

@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from functools import partial
 
@@ -16,9 +16,10 @@ from tidemill.core.feed import Feed, Input
 from tidemill.core.meter import labelled
 from tidemill.core.source import feed_class
 from tidemill.model.errors import NeedsDump, TakenOver, TidemillError
+from tidemill.model.job import Widening
 from tidemill.model.settings import Tuning
 from tidemill.model.times import now_ms
-from tidemill.runtime import revisions
+from tidemill.runtime import revisions, widening
 from tidemill.runtime.stream.worker import Worker
 from tidemill.state import releases
 from tidemill.state.heartbeat import ending
@@ -47,6 +48,7 @@ class Reader:
         self._earlier: Counter[str] = Counter()
         self._worker: Worker | None = None
         self._asked, self._era = "", 0
+        self._widening: Widening | None = None
 
     def counts(self) -> Counter[str]:
         return self._earlier + (self._worker.counts if self._worker else Counter())
@@ -63,6 +65,11 @@ class Reader:
             except (TakenOver, NeedsDump):
                 if not self._is_outdated():
                     raise
+            except TidemillError as error:
+                # What only the next version needs must never stop this one.
+                if not (self._widening and error.outcome == "bad_input"):
+                    raise
+                widening.give_up(self._state, self._era, str(error))
 
     def _await_revision(self) -> Iterator[int]:
         """The store's revision may have to wait for a dump to load what it reads."""
@@ -94,12 +101,15 @@ class Reader:
 
     def _run_revision(self) -> Generator[int, None, bool]:
         """Read and apply until the input ends (True) or another revision is published (False)."""
-        state, is_at_end = self._state, False
-        self._era = state.release().era  # before the feed reads its position
+        release, is_at_end = self._state.release(), False  # before the feed reads its position
+        self._era, self._widening = release.era, release.widening
+        state = State(self._state.job.widened(release.widening), self._state.store)
         heartbeat = Heartbeat(
             input=self._input.name, upstream=self._input.upstream, version=self._revision
         )
         input = msgspec.structs.replace(self._input, worker=heartbeat.id)
+        if release.widening:  # a change that only its new fields spoil is no dead letter
+            input = msgspec.structs.replace(input, error_budget=0, audit=None)
         with closing(feed_class(input)(input, state)) as feed:
             # A partition lags from the start, even if no batch of it is ever written.
             heartbeat.places = dict.fromkeys(feed.partitions(), Place("", 0, now_ms()))
@@ -135,12 +145,17 @@ class Reader:
             positions = {name: feed.position(name) for name in times}
             worker.submit([], partial(written, times, positions, set(feed.carried)))
 
+        def commit(batch_commit: Callable[[], None]) -> None:
+            # A later era may need what this one has skipped, such as a new source's changes.
+            if self._state.release().era == self._era:
+                batch_commit()
+
         if watermarks:
             watermarks.hold(input, feed.partitions())
         yield 0
         while batch := feed.poll(self._tuning.batch_records):
             worker.drops.latest_ms = feed.latest_ms
-            worker.submit(batch.changes, batch.commit)
+            worker.submit(batch.changes, batch.commit and partial(commit, batch.commit))
             size, batch = len(batch.changes), None  # which frees the changes as they are applied
             if now_ms() > marked + MARK_MS:
                 mark()

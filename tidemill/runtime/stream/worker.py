@@ -32,7 +32,7 @@ from tidemill.runtime.stream.row_sender import RowSender
 from tidemill.runtime.stream.timekeeper import Timekeeper
 from tidemill.runtime.threads import start_thread
 from tidemill.runtime.watchdog import Watchdog
-from tidemill.state import clashes
+from tidemill.state import clashes, guesses
 from tidemill.state.cache import Cache
 from tidemill.state.heartbeat import OWN_INPUT, Reporter, ending, share
 from tidemill.state.state import State
@@ -59,8 +59,13 @@ class Worker:
     ) -> None:
         self._job, self._state, self._tuning = job, State(job, store), _tuning(tuning)
         self._dispatcher = Dispatcher(job, self._tuning)
-        self._era = self._state.join().release.era
+        if (release := self._state.join().release).widening != job.widening:
+            raise TakenOver(
+                "a dump is preparing the store for another version of the job: let it end. If it "
+                "was stopped for good, run `tidemill status --forget`"
+            )
         self.heartbeat = _heartbeat or Heartbeat(input=OWN_INPUT)
+        self.heartbeat.era = self._era = release.era
         self.heartbeat.routes = [route.id for route in job.routes.values()]
         self.all_counts: list[Counter[str]] = []
         self.input_counts: list[Counter[str]] = []
@@ -237,16 +242,17 @@ class Worker:
             else:
                 alerts = AlertSender(context, name)
                 jobs.append((alerts.run, alerts.close))
-        if any(source.is_sharded for source in job.captured.values()):
-            yield BackgroundJob(self._forget_clashes, lambda: None, self._buffer.fail)
+        if any(each.is_sharded for each in job.captured.values()) or self._state.release().rereads:
+            yield BackgroundJob(self._forget_ended, lambda: None, self._buffer.fail)
         if jobs:
             self._divide(None)
             yield BackgroundJob(self._divide, lambda: None, self._buffer.fail)
         for run, close in jobs:
             yield BackgroundJob(partial(self._on_shards, run), close, self._buffer.fail)
 
-    def _forget_clashes(self, end: int | None) -> Iterator[float]:
+    def _forget_ended(self, end: int | None) -> Iterator[float]:
         clashes.forget_ended(self._state)
+        guesses.forget_ended(self._state)
         yield 5
 
     def _divide(self, end: int | None) -> Iterable[None]:

@@ -67,7 +67,7 @@ class FillIndex(Range, frozen=True, tag="FillIndex"):
     """Copy each row in a range of a mirror under its parents."""
 
     def run(self, writer: Writer) -> Iterator[None]:
-        floors = writer.state.view().floors
+        floors = writer.state.floors()  # no view, since a new index is filled before the switch
         for page in writer.state.pages(self.start, self.stop, writer.context.tuning.page_rows):
             writer.mirror.index(((self.source, r[MIRROR.key], page[r]) for r in page), floors)
             yield

@@ -1,12 +1,16 @@
 """The tasks that go through a range of a mirror's keys."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from tidemill.core.cascades import stored_cascades
 from tidemill.core.writer import Writer
+from tidemill.model.change import GUESSED, PARTIAL, SHARD
+from tidemill.model.records import pack
 from tidemill.model.schemas import Table
 from tidemill.runtime.tasks.task import Task, note_twice
-from tidemill.state.cells import accepted, floor_for, holders, newest, tag_of
+from tidemill.state import guesses
+from tidemill.state.cells import accepted, fields_of, floor_for, holders, newest, tag_of
 from tidemill.state.layout import CASCADE, CHILD, MIRROR, RUN_FIRST_BYTE, STAMP
 from tidemill.state.rows import RowCodec
 from tidemill.stores.base import Cells
@@ -56,6 +60,40 @@ class Count(Range, frozen=True, tag="Count"):
             newer = {row: cells for row, cells in mixed.items() if max(cells) > stamp}
             writer.mirror.index(((self.source, r[MIRROR.key], newer[r]) for r in newer), floors)
             yield
+
+
+class Complete(Range, frozen=True, tag="Complete"):
+    """Find the cells after a snapshot that lack a new field, and with `fills` give it to them.
+
+    They get the snapshot's value, which stands until the stream has read their changes again.
+    """
+
+    stamp: bytes
+    fills: bool
+
+    def run(self, writer: Writer) -> Iterator[None]:
+        state, fields = writer.state, writer.state.job.sources[self.source].types.keys()
+        for page in state.pages(self.start, self.stop, writer.context.tuning.page_rows):
+            filled: dict[bytes, Cells] = defaultdict(dict)
+            for row, cells in page.items():
+                for stamp in filter(self._is_later, cells):
+                    writer.counts["later"] += 1
+                    is_whole = cells[stamp] and not cells[stamp].startswith(PARTIAL)
+                    record = fields_of(cells[stamp]) if is_whole else {}
+                    if record.keys() - {SHARD} and fields - record.keys():
+                        loaded = fields_of(cells[self.stamp]) if self.stamp in cells else {}
+                        guessed = {field: loaded.get(field) for field in fields - record.keys()}
+                        marks = {GUESSED: sorted({*guessed, *record.get(GUESSED, ())})}
+                        filled[row][stamp] = pack(guessed | record | marks)
+            writer.counts["narrow"] += len(filled)
+            if self.fills:
+                guesses.note(state, self.source, filled)
+                state.put(filled)
+            yield
+
+    def _is_later(self, stamp: bytes) -> bool:
+        is_change = bool(stamp[RUN_FIRST_BYTE])
+        return is_change and stamp > self.stamp and tag_of(stamp) == tag_of(self.stamp)
 
 
 class Build(Range, frozen=True, tag="Build"):

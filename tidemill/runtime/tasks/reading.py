@@ -48,7 +48,7 @@ class RangeReader(FileReader):
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         keys, rows_s, due = self._part.range, self._part.rows_s, time.monotonic()
-        table = self._database.describe(keys.database, keys.table)
+        table = self._database.describe(keys.database, keys.table).read_by(self._source)
         most = max(1, int(rows_s / 2)) if rows_s else MAX_PAGE_ROWS
         for page, _ in self._database.pages(self._source, table, keys.after, keys.until, most):
             yield from page

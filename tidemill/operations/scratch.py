@@ -1,0 +1,177 @@
+"""Run a job afresh in a scratch store, and compare its tables with the live ones."""
+
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import replace
+
+import msgspec
+
+from tidemill.connectors.files.parts import Part
+from tidemill.core.writer import Writer
+from tidemill.jobfile.variables import END
+from tidemill.model.change import Change
+from tidemill.model.errors import TidemillError
+from tidemill.model.job import Job, Log
+from tidemill.model.schemas import Table
+from tidemill.model.settings import Tuning
+from tidemill.model.times import END_OF_TIME, now_ms, to_ms
+from tidemill.runtime import passes
+from tidemill.runtime.driver import Driver
+from tidemill.runtime.naming import Given
+from tidemill.runtime.tasks import checks
+from tidemill.runtime.tasks.compare import differences
+from tidemill.runtime.tasks.load import Load
+from tidemill.state.cells import newest
+from tidemill.state.layout import MIRROR, THRESHOLD, TICKETED, WINDOW
+from tidemill.state.letters import DeadLetters
+from tidemill.state.rows import RowCodec
+from tidemill.state.state import State
+from tidemill.state.timers import oldest_timer
+from tidemill.state.values import Difference
+from tidemill.stores import Cells, open_store
+
+
+def open_scratch(driver: Driver, location: str | None, stack: ExitStack) -> State:
+    if driver.container.is_remote and not location:
+        raise TidemillError("on a cluster, this needs --scratch: an unused HBase prefix")
+    location = location or stack.enter_context(tempfile.TemporaryDirectory(prefix="tidemill-"))
+    state = State(driver.state.job, stack.enter_context(open_store(location)))
+    if state.stored():
+        raise TidemillError(f"{location} is in use: give --scratch an unused store")
+    state.claim_as_scratch()
+    return state
+
+
+def load_apart(driver: Driver, scratch: State, loads: Collection[Load]) -> Counter[str]:
+    """Databases are read from this machine, as in a dump."""
+    driver = replace(driver, state=scratch)
+    counts = driver.run_once("load", [each for each in loads if isinstance(each.part, Part)])
+    with driver.locally() as local:
+        others = [each for each in loads if not isinstance(each.part, Part)]
+        return counts + local.run_once("load", others)
+
+
+def copy_mirrors(live: State, scratch: State, names: Iterable[str]) -> None:
+    position, floors = (0, scratch.ticket(), 0), live.floors()
+    with closing(Writer(live.job, scratch.store, Tuning())) as writer:
+        for name in names:
+            source = live.job.sources[name]
+            at = live.job.upstream_of(source).version(source, position)
+            for page in live.pages(writer.mirror.prefixes[name]):
+                values = {row[MIRROR.key]: newest(c, floors[name]) for row, c in page.items()}
+                writer.prune(writer.absorb([Change(name, k, at, values[k], "") for k in values]))
+
+
+class ScratchRun:
+    """It starts from a snapshot, or else from the live mirrors and what is `there` already."""
+
+    def __init__(
+        self, driver: Driver, fresh: State, input: Given, as_of: Given, there: Collection[str] = ()
+    ) -> None:
+        self._driver, self.fresh, self._input, self._as_of = driver, fresh, input, as_of
+        self._there, self._final = there, END_OF_TIME
+        self.counts: Counter[str] = Counter()
+
+    def run(self, error_budget: int = 0) -> None:
+        """Make the scratch store's tables what the live ones should be."""
+        live, job = self._driver.state, self._driver.state.job
+        lateness = max(source.options.lateness for source in job.inputs.values())
+        # The stream has yet to fire these, or the replay may not get to them.
+        self._final = (
+            min(self._final, oldest_timer(live) or END_OF_TIME, now_ms() - lateness) - 1000
+        )
+        for name in job.nodes:
+            self._copy(THRESHOLD.join(name))
+        # What is a dead letter there will be one here.
+        budget = max(error_budget, self._driver.tuning.error_budget) + sum(
+            1 for _ in DeadLetters(live)
+        )
+        tuning = self._driver.tuning.model_copy(update={"error_budget": budget})
+        conf = self._driver.conf.model_copy(update={"worker": tuning})
+        driver = replace(self._driver, state=self.fresh, conf=conf)
+        if self._input:
+            passes.full(
+                driver,
+                self._input,
+                passes.Flags(self._as_of or "0", allow_deletes=True, allow_gap=True),
+            )
+        else:
+            self._copy_inputs()
+            passes.rebuild(driver, passes.NO_FLAGS)  # which would drop what was taken as it stands
+
+    def _copy_inputs(self) -> None:
+        """What has expired cannot be worked out again, so what came of it is taken as it stands."""
+        live, fresh = self._driver.state, self.fresh
+        horizons = live.release().horizons
+        names = live.job.sources if horizons else live.job.inputs
+        copy_mirrors(live, fresh, [name for name in names if name not in self._there])
+        for name, node in live.job.nodes.items():
+            if isinstance(node, Log):
+                self._copy(WINDOW.join(name))
+            elif horizons:
+                self._copy(
+                    WINDOW.join(name), lambda cells: {TICKETED.join(b"", 0): cells[max(cells)]}
+                )
+        for table in live.job.tables.values() if horizons else ():
+            if table.group and table.group.freezes_with:
+                for page in live.store.pages(table.name):
+                    frozen = {r: c for r, c in page.items() if self._is_past(table, c, horizons)}
+                    fresh.store.replace(table.name, frozen, 2)
+        fresh.update(lambda release: msgspec.structs.replace(release, horizons=horizons))
+
+    def _copy(self, start: bytes, change: Callable[[Cells], Cells] = dict) -> None:
+        live, fresh = self._driver.state, self.fresh
+        for page in live.pages(start, size=100):
+            fresh.put({row: change(cells) for row, cells in page.items()})
+
+    def differences(self, table: Table) -> Iterator[Difference]:
+        live, fresh = self._driver.state.store, self.fresh.store
+        if table.name not in self._written_tables() and not self._input:
+            return  # late events are kept nowhere else
+        for page in fresh.pages(table.name):
+            self.counts["rows"] += len(page)
+            yield from self.differing(table, page)
+        for page in live.pages(table.name):
+            yield from self.differing(table, page.keys() - fresh.get(table.name, page))
+
+    def _written_tables(self) -> set[str | None]:
+        job = self._driver.state.job
+        return {*job.nodes, *(step.table for chain in job.chains.values() for step in chain.steps)}
+
+    def differing(self, table: Table, keys: Iterable[bytes]) -> Iterator[Difference]:
+        live, keys = self._driver.state, list(keys)
+        expected, stored = (s.store.get(table.name, keys) for s in (self.fresh, live))
+        release = live.release()
+        horizons = {} if self._input else release.horizons
+        # Below a horizon that was taken back, the archive may have lacked some rows' events.
+        horizons_of_extra = {} if self._input else release.final
+        for each in differences(table, expected, stored, keys):
+            cells = expected.get(each.row) or stored[each.row]
+            if END in table.types and _time(table, cells, END) >= self._final:
+                self.counts["in flight"] += 1
+            elif not self._is_past(
+                table, cells, horizons_of_extra if each.kind == "extra" else horizons
+            ):
+                yield checks.shortened(each)
+
+    def _is_past(self, table: Table, cells: Cells, horizons: dict[str, int]) -> bool:
+        job = self._driver.state.job
+        if table.name in job.nodes:
+            latest = max((horizons.get(name, 0) for name in job.events), default=0)
+            return 0 < _time(table, cells, END) <= (latest and latest + _reach(job, table.name))
+        first_live = table.frozen_before(horizons)
+        return first_live is not None and 0 < _time(table, cells, "start") < first_live
+
+
+def _time(table: Table, cells: Cells, field: str) -> int:
+    """A row that does not fit has none."""
+    try:
+        return to_ms(RowCodec(table).record(b"", cells)[field] or 0)
+    except TidemillError:
+        return 0
+
+
+def _reach(job: Job, name: str) -> int:
+    return max((back + _reach(job, read) for read, back in job.nodes[name].reads), default=0)
