@@ -95,7 +95,7 @@ class Delivery:
         """Send the first page of a range of the table. Return its last key."""
         due, ticket = time.time() + FRESH_S, self.state.ticket()
         if page := self.state.store.scan(self._table, start, stop, PAGE_ROWS):
-            self._send(page, page, ticket, due)
+            self._send(page, page, ticket, due, is_range=True)
         return max(page, default=None)
 
     def send_page(self, page: Mapping[bytes, Cells]) -> None:
@@ -166,9 +166,11 @@ class Delivery:
         ticket: int,
         due: float,
         by_force: bool = False,
+        is_range: bool = False,
     ) -> dict[bytes, str]:
         """Steps 2 to 4 of the protocol. `found` has the rows as they were read under `ticket`."""
-        sent, view = self.state.get_with_view([self._prefix + row for row in rows])
+        sent = self._read(self.state.table, [self._prefix + row for row in rows], is_range)
+        view = self.state.view()
         seed, digests = self._seed(view.release.fills[self.route.id]), {}
         for row in rows:
             digest = _digest(seed, found[row]) if row in found else NO_ROW
@@ -185,10 +187,17 @@ class Delivery:
             rejected = self._write({row: found.get(row, {}) for row in digests}, ticket, due)
             taken = {row: digest for row, digest in digests.items() if row not in rejected}
             self._store_digests(ticket, taken)
-            self._look_again(taken, found, ticket)
+            self._look_again(taken, found, ticket, is_range and 2 * len(taken) > len(rows))
         self._update_letters(rejected, sent, taken)
         self.context.counts["rows sent"] += len(taken)
         return rejected
+
+    def _read(self, table: str, keys: Collection[bytes], is_range: bool) -> dict[bytes, Cells]:
+        """For keys that lie side by side, a scan costs HBase much less than as many gets."""
+        if not is_range:
+            return self.state.store.get(table, keys)
+        pages = self.state.store.pages(table, min(keys), max(keys) + b"\0", len(keys) + 1)
+        return {key: cells for page in pages for key, cells in page.items()}
 
     def _seed(self, fill: Fill) -> bytes:
         """A new field changes what is sent, even where it is null and so has no cell."""
@@ -219,11 +228,15 @@ class Delivery:
         return rejected
 
     def _look_again(
-        self, taken: Mapping[bytes, bytes], found: Mapping[bytes, Cells], ticket: int
+        self,
+        taken: Mapping[bytes, bytes],
+        found: Mapping[bytes, Cells],
+        ticket: int,
+        is_range: bool,
     ) -> None:
         state, ours = self.state, TICKETED.join(b"", ticket)
-        sent = state.get([self._prefix + row for row in taken])
-        now, changed, doubted, outdated = state.store.get(self._table, taken), [], [], {}
+        sent = self._read(state.table, [self._prefix + row for row in taken], is_range)
+        now, changed, doubted, outdated = self._read(self._table, taken, is_range), [], [], {}
         for row, digest in taken.items():
             cells = sent.get(key := self._prefix + row, {})
             newest = cells[max(cells)] if cells else NO_ROW
