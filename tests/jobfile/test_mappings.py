@@ -17,7 +17,7 @@ def test_a_mapping_is_the_job_that_its_file_is(tmp_path):
     job = load_job(JOB, folder := Site(tmp_path, "").save())
     assert job.logic == load_job(folder).logic
     with Sandbox(job, sale=[{"id": 1, "cents": 5}]) as box:
-        assert box.row("sales", 1)["cents"] == 5
+        assert box.get("sales", 1)["cents"] == 5
 
 
 def test_its_mistakes_are_named_by_their_keys(tmp_path):

@@ -51,6 +51,14 @@ def test_keys_and_later_changes_and_dumps_win(site, tmp_path):
     assert changed(site)[1] == 7
 
 
+def test_a_key_that_is_gone_stays_gone_when_the_stream_catches_up(site):
+    site.write("sale", 5, cents=0)
+    site.write("sale", 5, is_logged=False)
+    backfill(site, "--key", 5, "--allow-deletes")
+    site.stream()
+    assert changed(site) == {5: None}
+
+
 def test_a_row_that_has_only_left_the_part_comes_back_with_its_change(site):
     site.write("sale", 61, buyer_id=5)
     moved = site.rows["sale"].pop(61)  # from an export of buyer 2 alone

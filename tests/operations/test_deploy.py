@@ -7,12 +7,13 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from copy import deepcopy
 from itertools import count
 from shutil import copytree
 
 import pytest
 
-from tests.support.changing import Site
+from tests.support.changing import JOB, STEPS, Site
 from tests.support.helpers import (
     driver,
     eventually,
@@ -22,12 +23,14 @@ from tests.support.helpers import (
     streaming,
     write,
 )
+from tests.support.shop import write_lines
 from tests.support.upstream import MYSQL_8, POSTGRES, database
 from tidemill import TidemillError, load_job
-from tidemill.operations.deploy import course, deploy
-from tidemill.runtime import passes, sampling, snapshots
+from tidemill.operations.deploy import course, deploy, way_back
+from tidemill.runtime import building, passes, revisions, sampling, snapshots
 from tidemill.runtime.loading import Reload
 from tidemill.runtime.tasks.load import Load
+from tidemill.state.state import State
 
 
 @pytest.fixture
@@ -73,7 +76,7 @@ def test_a_chain_changes_with_the_code_that_it_may_run(site, steps, edit, change
 
 
 def test_the_logic_is_the_same_on_every_python(site):
-    assert load_job(site.path).logic == "11aef475f0935cb4"
+    assert load_job(site.path).logic == "bc94faf3dd3c0465"
 
 
 def test_only_changed_chains_and_their_layers_are_rebuilt(site):
@@ -160,12 +163,81 @@ def test_an_option_that_is_given_up_needs_a_dump(site):
     deployed(site, site.snapshot())
 
 
+def test_a_new_foreign_key_loads_its_child_though_the_index_is_there(site):
+    steps = site.job["chains"]["buyer"]
+    steps["sales"] = {"use": "children", "input": "buyer", "source": "sale", "by": "buyer_id"}
+    deployed(site)
+    site.job["sources"]["sale"]["foreign_keys"] = [{"by": "buyer_id", "source": "buyer"}]
+    assert deployed(site, site.snapshot())["read"] == 100
+
+
+def test_a_field_comes_back_in_another_type(site):
+    fields, snapshot = site.job["sources"]["buyer"]["fields"], site.snapshot("buyer")
+    site.write("buyer", 1, town="7")
+    site.show_town()
+    deployed(site, snapshot)
+    site.stream()
+    del fields["town"]
+    site.steps = site.steps.replace('buyer["town"]', 'repr(buyer.get("town"))')
+    deployed(site)
+    fields["town"] = "int"
+    rows = [{"id": id, "email": "", "town": 1} for id in range(1, 21)]
+    deployed(site, write_lines(snapshot / "buyer.jsonl", rows).parent)
+    site.stream()
+    assert [site.table("sales", "who")[id] for id in (19, 20)] == ["1", "7"]
+
+
+def test_what_json_would_spell_alike_is_told_apart(tmp_path):
+    def logic(option, data="a_txt"):
+        folder = write(tmp_path / f"{len([*tmp_path.iterdir()])}", **{data: "x"})
+        job = deepcopy(JOB) | {"files": ["*.txt"]}
+        job["chains"]["buyer"]["row"]["names"] = option
+        steps = STEPS.replace("sales=()", "sales=(), *, names")
+        return load_job(job, write(folder, steps_py=steps)).logic
+
+    assert logic({1: "a"}) == logic({1: "a"})
+    assert len({logic({1: "a"}), logic({"1": "a"}), logic({1: "a"}, "b_txt")}) == 3
+
+
+def test_events_with_no_id_keep_their_fields(tmp_path, embedded):
+    text = """
+    name: hits
+    sources: {hit: {time: t, fields: {t: int, k: str, more: str}}}
+    totals: {ever: {from: hit, by: k, values: {n: count}}}
+    """
+    archive = write(tmp_path / "in", hit_csv="t,k,more\n1,a,b\n")
+    run("full", write(tmp_path, job_yaml=text), "--store", embedded, "--input", archive)
+    job = write(tmp_path, job_yaml=text.replace(", more: str", ""))
+    assert "which has no `id`" in run("deploy", job, "--store", embedded, status=1).stderr
+
+
+def test_a_rollback_that_is_run_again_goes_no_further(site, monkeypatch):
+    for factor in 2, 3, 4:
+        site.steps = STEPS.replace('sale["cents"]', f'{factor} * sale["cents"]')
+        deployed(site)
+    with driver(site.path, site.store) as each, monkeypatch.context() as patch:
+        patch.setattr(building, "build", None)
+        id, left = way_back(each.state)
+        each.state = State(load_job(revisions.path(each.state, id)), each.state.store)
+        with pytest.raises(TypeError):
+            deploy(each, None, passes.Flags(again=True, rolls_back=left))
+        assert way_back(each.state) == (id, "")
+        run("rollback", *site.args)
+        with pytest.raises(TypeError):
+            passes.rebuild(each)
+    run("rollback", *site.args)
+    assert site.table("sales", "cents")[1] == 2
+
+
 def test_a_rollback_and_the_history(site):
     site.steps = site.steps.replace('sale["cents"]', '2 * sale["cents"]')
+    site.job["tables"]["sales"]["fields"]["cents"] = "str"
     run("deploy", site.save(), "--store", site.store)
-    assert site.table("sales", "cents")[3] == 6
+    assert site.table("sales", "cents")[3] == "6"
     run("rollback", *site.args)
-    assert site.table("sales", "cents")[3] == 3
+    assert (
+        run("get", *site.args, "sales", 3).stdout == '{"id":3,"cents":3,"who":"b4@example.org"}\n'
+    )
     assert "rolled back" in run("plan", *site.args, status=1).stderr
     assert "rolled back" in run("deploy", *site.args, status=1).stderr
     listed = map(json.loads, run("history", *site.args, "--json").stdout.splitlines())
@@ -289,3 +361,6 @@ def test_a_column_is_renamed_upstream_with_no_dump(tmp_path, embedded, port):
         run("stream", site.save(), "--store", embedded, "--input", db.url, "--until-idle")
         assert site.table("sales", "who") == {1: "before", 2: "after"}
         run("verify", *site.args, "--input", db.url)
+        with streaming(site.path, embedded, db.url):
+            assert "no column in" in run("rollback", *site.args, status=1).stderr
+            assert status(site.path, embedded).problems == []

@@ -112,7 +112,7 @@ def test_a_sample_and_what_it_cannot_tell(site):
     site.job["totals"] = {"sums": {"from": "sales", "by": "who", "values": {"n": "count"}}}
     args = "plan", site.save(), "--store", site.store, "--sample", 10
     assert "sales: 10 sampled rows" in run(*args).stdout
-    assert "sums: the limits cannot be checked" in run(*args, "--max-added", 9, status=1).stderr
+    assert "sums: the limits cannot be checked" in run(*args, "--max-added", 0, status=1).stderr
 
 
 @pytest.mark.parametrize("on", ["hadoop", "spark"])

@@ -89,17 +89,31 @@ def test_any_letter_case_counts_and_a_refused_dump_loads_again(tmp_path, embedde
     assert 8 in site.table("buyers", "id")
 
 
+def test_a_value_is_found_under_any_of_jsons_escapes(tmp_path, embedded):
+    site = Site(tmp_path, embedded).full()
+    for spelled in r"Zo\u00EB O\u0027Hara\/\ud83d\ude42", r"zo\\u00eb o'hara/🙂":
+        with site.log.open("a") as log:
+            log.write(json.dumps(change("u", 5, {"id": "X"}, table="buyer")).replace("X", spelled))
+            log.write("\n")
+    site.write("buyer", 7)
+    site.stream(error_budget=2)
+    done = run("erase", *site.args, "buyer", 7, input="Zoë O'Hara/🙂")
+    assert "2 dead letters removed" in done.stderr
+
+
 def test_what_a_job_no_longer_has_is_listed_and_purged(tmp_path, embedded):
     site = Site(tmp_path, embedded).full()
     del site.job["chains"]["sale"], site.job["tables"]["sales"], site.job["sources"]["sale"]
     del site.job["sources"]["buyer"]["fields"]["email"]
     run("deploy", site.save(), "--store", embedded)
+    run("erase", *site.args, "sale", 1, "--value", EMAIL)
+    assert holding(embedded) == [] and holding(embedded, "b8@") == ["sales", "shop.state"]
     listed = run("purge", *site.args).stdout.splitlines()
     assert {"table sales", "source sale", "field buyer.email"} <= set(listed)
     assert "field sale.cents" in run("purge", *site.args, "sales", "sale", "--yes").stdout
-    assert holding(embedded) == ["shop.state"]
+    assert holding(embedded, "b8@") == ["shop.state"]
     run("purge", *site.args, "--yes")
-    assert holding(embedded) == [] and run("purge", *site.args).stdout == ""
+    assert holding(embedded, "b8@") == [] and run("purge", *site.args).stdout == ""
     run("verify", *site.args)
     run("rollback", *site.args, "--input", site.snapshot())
     assert holding(embedded) == ["sales", "shop.state"]

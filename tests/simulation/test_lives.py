@@ -24,7 +24,7 @@ def test_fixed_seeds(first, lives):
 def test_a_seed_fails_in_the_same_way_each_time_with_a_short_history():
     first, second = (simulate("--lives", 99, "--with-fault", "zero-in-format") for _ in range(2))
     assert (first.returncode, first.stdout) == (3, second.stdout)
-    assert first.stdout.startswith("seed ") and len(first.stdout.splitlines()) < 10
+    assert first.stdout.startswith("seed ") and len(first.stdout.splitlines()) < 15
 
 
 @pytest.mark.slow

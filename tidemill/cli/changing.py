@@ -68,7 +68,11 @@ def plan(
         "failed": max_failed,
     }
     with summary("plan", json) as found:
-        limits = {kind: check_limit(text) for kind, text in given.items() if text is not None}
+        limits = {
+            kind: check_limit(text, bool(sample))
+            for kind, text in given.items()
+            if text is not None
+        }
 
         def run(driver: Driver) -> Counter[str]:
             found["plan"] = (
@@ -117,13 +121,7 @@ def rollback(
     """Deploy the version before the running one. Your own files are left as they are."""
     with summary("rollback", json) as found:
         with by_name(job, conf, store) as state:
-            release = state.release()
-            # Run again, it finishes the rollback that was cut short, and goes no further back.
-            is_unfinished = bool(release.unfinished) and any(
-                each.id in release.rolled_back for each in release.revisions[1:2]
-            )
-            left = "" if is_unfinished else next((each.id for each in release.revisions), "")
-            id = release.revisions[0].id if is_unfinished else publish.earlier_revision(state)
+            id, left = deploying.way_back(state)
             earlier = publish.restored(state, id)
         action = partial(
             _deploy, input, Flags(as_of, allow_deletes, allow_gap, again=True, rolls_back=left)

@@ -29,6 +29,7 @@ from tidemill.cli.shared import (
     Summary,
     TableName,
     drive,
+    live_job,
     noting_failure,
     summary,
     written,
@@ -230,11 +231,11 @@ def export(
             return export_folder(driver, driver.state.job.table(table), format, output)
 
         with summary("export", json) as found:
-            found["counts"] = drive("export", job, on, conf, store, write)
+            found["counts"] = drive("export", live_job(job, conf, store), on, conf, store, write)
     elif format == "parquet" or on != "local" or json:
         raise TidemillError("Parquet, --json, and any engine but `local`, need --output FOLDER")
     else:
-        with written(job, conf, store) as state:
+        with written(live_job(job, conf, store), conf, store) as state:
             rows = RowCodec(state.job.table(table), state)
             read = rows.fitted if format == "csv" else rows.record
             pages = (list(starmap(read, p.items())) for p in state.store.pages(table))
@@ -252,7 +253,7 @@ def get(
     store: Store = None,
 ) -> None:
     """Print one row as JSON. Exits 1 if there is none."""
-    with written(job, conf, store) as state:
+    with written(live_job(job, conf, store), conf, store) as state:
         rows = RowCodec(state.job.table(table), state)
         if (record := rows.get(state.store, key)) is None:
             raise TidemillError(f"{table} has no row {' '.join(key)}")

@@ -18,6 +18,7 @@ from tidemill.cli.shared import (
     Yes,
     by_name,
     drive,
+    live_job,
     summary,
     written,
 )
@@ -47,10 +48,7 @@ def erase(
         values = value or [*filter(None, map(str.strip, () if sys.stdin.isatty() else sys.stdin))]
 
         def run(driver: Driver) -> Counter[str]:
-            if not driver.state.stored():
-                raise TidemillError(f"{driver.state.store.location} holds nothing of this job")
-            schema, erasure = driver.state.job.source(source), Erasure(driver, values)
-            traces = erasure.run(schema, schema.key.require(key))
+            traces = (erasure := Erasure(driver, values)).run(source, key)
             found["counts"], found["left"] = erasure.counts, traces[:TRACES_SHOWN]
             for place in () if json else traces[:TRACES_SHOWN]:
                 print(printable(place))
@@ -61,8 +59,11 @@ def erase(
                 )
             return erasure.counts
 
-        drive("erase", job, "local", conf, store, run)
-        print("no trace of them is left in the store", file=sys.stderr)
+        drive("erase", live_job(job, conf, store), "local", conf, store, run)
+        print(
+            "no trace is left in any table. The store's files keep one until they are compacted",
+            file=sys.stderr,
+        )
 
 
 def purge(
@@ -77,7 +78,7 @@ def purge(
 ) -> None:
     """List the tables and fields that the job no longer has, and remove them if you agree."""
     with summary("purge", json) as found:
-        with written(job, conf, store) as state:
+        with written(live := live_job(job, conf, store), conf, store) as state:
             retired = list(inventory.retired(retire.settled(state), state.ours))
         known = {what: inventory.subject(what) for what in retired}
         for name in set(names or ()) - {*known.values()}:
@@ -94,7 +95,7 @@ def purge(
             def run(driver: Driver) -> Counter[str]:
                 return retire.purge(driver.state, chosen)
 
-            found["counts"] = drive("purge", job, "local", conf, store, run)
+            found["counts"] = drive("purge", live, "local", conf, store, run)
         else:
             print("nothing was removed: add --yes for that", file=sys.stderr)
 

@@ -22,6 +22,7 @@ from tidemill.cli.shared import (
     Store,
     Summary,
     drive,
+    live_job,
     summary,
     written,
 )
@@ -126,7 +127,7 @@ def backfill(
         return backfilling.backfill(driver, scope, input, flags)
 
     with summary("backfill", json) as found:
-        found["counts"] = drive("backfill", job, "local", conf, store, run)
+        found["counts"] = drive("backfill", live_job(job, conf, store), "local", conf, store, run)
 
 
 def _read_keys(source: SourceSchema, path: str) -> Iterator[bytes]:

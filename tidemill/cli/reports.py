@@ -126,7 +126,7 @@ def _status(found: Status) -> Iterator[str]:
     if audit := found.audit:
         yield f"audit: {audit.checked:,} checked, {audit.drift:,} differ, {audit.mended:,} mended"
     for version in found.versions[:1]:
-        stale = "; earlier logic wrote some rows: run `tidemill deploy`" * found.needs_rebuild
+        stale = "; earlier logic wrote some rows: run `tidemill rebuild`" * found.needs_rebuild
         yield f"version: {version.id}, since {time_text(version.since)}{stale}"
     yield f"dead letters: {found.dead_letters}"
     yield f"pending fan-outs: {found.fanouts}"

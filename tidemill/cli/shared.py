@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
 from typing import Annotated, Any, TextIO
 
 import msgspec
@@ -112,7 +113,7 @@ def summary(command: str, is_wanted: bool, file: TextIO | None = None) -> Iterat
 
 
 def written(
-    path: str, conf: str | None, location: str | None, or_staged: bool = False
+    path: str | Job, conf: str | None, location: str | None, or_staged: bool = False
 ) -> AbstractContextManager[State]:
     """Open a store that holds the job or, with `or_staged`, a first dump of it."""
     return _opened(load_job(path), conf, location, or_staged)
@@ -137,6 +138,16 @@ def running(
         elif mistakes:
             raise mistakes
         yield state
+
+
+def live_job(path: str, conf: str | None, location: str | None) -> Job:
+    """Return the version that wrote the rows, if these files have other logic, as after an edit."""
+    with _opened(job := load_job(path), conf, location) as state:
+        if state.release().logic == job.logic or not Profile(job, conf).conf.worker.live:
+            return job
+        live, id = revisions.running(state, revisions.id_of(job))
+    print(f"using the store's version {id}, which differs from {path}", file=sys.stderr)
+    return replace(live.job, place=job.place or job.path)
 
 
 def by_name(path: str, conf: str | None, location: str | None) -> AbstractContextManager[State]:

@@ -116,7 +116,9 @@ def _yaml(mapping: Any) -> str:
         if isinstance(value, list | tuple):
             return list(map(plain, value))
         if callable(value):
-            raise ValueError(f"name {value!r} by text, as in `MODULE:NAME`, for other machines")
+            raise ValueError(
+                f'give {value!r} as text: a type as "int", an executor as "MODULE:NAME"'
+            )
         return value
 
     YAML().dump(plain(mapping), text := io.StringIO())

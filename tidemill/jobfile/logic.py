@@ -14,7 +14,7 @@ from tidemill.model.schemas import SourceSchema
 from tidemill.model.spec import JobSpec
 
 TIMING = "time", "arrived", "lateness"
-REFLECTION = {"globals", "vars", "eval", "exec", "modules", "__dict__", "__globals__"}
+REFLECTION = {"globals", "locals", "vars", "eval", "exec", "modules", "__dict__", "__globals__"}
 REFLECTION |= {"__subclasses__", "import_module", "__import__", "__doc__", "getdoc"}
 """With one of these names in it, there is no telling what parts of itself a module uses."""
 
@@ -25,7 +25,8 @@ def fingerprints(
     """Return one for each chain, by its root, and one for the windows. Each covers all it reads."""
     declared = _without_send(spec.tables | spec.totals | spec.variables | spec.rules)
     written = {name: sorted(options.items()) for name, options in declared.items()}
-    found, files = {}, [hashlib.sha256(path.read_bytes()).hexdigest() for path in data]
+    found, folder = {}, job.path.parent
+    files = {str(p.relative_to(folder)): hashlib.sha256(p.read_bytes()).hexdigest() for p in data}
     if job.events:
         nodes = {name: written[name] for name in sorted(job.nodes) if name in written}
         found[WINDOWS] = _digest(nodes, {n: _source(job.events[n]) for n in sorted(job.events)})
@@ -53,7 +54,7 @@ def fingerprints(
 def logic(job: Job, found: Mapping[str, str]) -> str:
     """Two versions of a job may write one store at once only if this is the same."""
     sources = {name: _source(job.inputs[name]) for name in sorted(job.inputs)}
-    return _digest(sorted(found.items()), sources, job.indexes)
+    return _digest(sorted(found.items()), sources, job.indexes, list(map(repr, job.foreign_keys)))
 
 
 def format_1_logic(spec: JobSpec, code: Code, data: Iterable[Path]) -> str:
@@ -74,7 +75,16 @@ def format_1_logic(spec: JobSpec, code: Code, data: Iterable[Path]) -> str:
 
 
 def _digest(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:16]
+    return hashlib.sha256(json.dumps(_typed(parts)).encode()).hexdigest()[:16]
+
+
+def _typed(value: object) -> object:
+    """JSON alone would spell the keys 1 and "1" alike, and a date as its text."""
+    if isinstance(value, Mapping):
+        return {"mapping": _typed(list(value.items()))}
+    if isinstance(value, list | tuple):
+        return list(map(_typed, value))
+    return value if isinstance(value, str | int | float | None) else {"other": str(value)}
 
 
 def _options(step: Placed) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import runpy
 import shutil
 import sys
 import tempfile
+import traceback
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,9 @@ def defined_in(file: Path) -> Mapping[str, Any]:
     try:
         job = runpy.run_path(str(file)).get("job")
     except Exception as error:
-        raise JobError(f"{file}: {described(error)}") from error
+        frames = traceback.extract_tb(error.__traceback__)
+        line = next((f":{each.lineno}" for each in frames[::-1] if each.filename == str(file)), "")
+        raise JobError(f"{file}{line}: {described(error)}") from error
     if not isinstance(job, Mapping):
         raise JobError(f"{file}: define `job` as a mapping with the keys of a job file")
     return job

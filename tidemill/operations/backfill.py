@@ -16,6 +16,7 @@ from tidemill.model.aggregates import checked
 from tidemill.model.change import BACKFILLS, LAST_ROW, TOMBSTONE, Change, Position, just_above
 from tidemill.model.errors import InputError, Stopped, TidemillError, unknown
 from tidemill.model.schemas import SourceSchema
+from tidemill.model.upstreams import Upstream
 from tidemill.runtime import guards, sending
 from tidemill.runtime.driver import Driver
 from tidemill.runtime.loading import Flags
@@ -92,14 +93,12 @@ class _Reading:
         held = dict(self._held(floor))
         values = self._values(rows, held)
         changes = [Change(source.name, key, version, value, "") for key, value in values.items()]
-        for key in held.keys() - values.keys():
-            if held[key] < generation + version:
-                last = held[key][STAMP.version]
-                number, offset, row = change.position_of(last)
-                # A row may only have left the part. Then its own next change must still win.
-                after = upstream.version(source, (number, offset, min(row + 1, LAST_ROW)), run)
-                after = max(after, last) if last[RUN_FIRST_BYTE] else just_above(last)
-                changes.append(Change(source.name, key, min(version, after), TOMBSTONE, ""))
+        for key in (k for k in held.keys() - values.keys() if held[k] < generation + version):
+            at = version
+            if self._where and not isinstance(origin, Live):
+                # The file may lack a row that has only left the part. Its next change must win.
+                at = min(version, _just_after(upstream, source, held[key][STAMP.version], run))
+            changes.append(Change(source.name, key, at, TOMBSTONE, ""))
         self._check(origin, changes, len(values), generation)
         return changes
 
@@ -181,6 +180,13 @@ class _Reading:
                     f"{name} {self._source.key.describe(each.key)} has been corrected at this "
                     f"position already: give a later one, or run `tidemill full --only {name}`"
                 )
+
+
+def _just_after(upstream: Upstream, source: SourceSchema, version: bytes, run: int) -> bytes:
+    if not version[RUN_FIRST_BYTE]:  # a dump's
+        return just_above(version)
+    number, offset, row = change.position_of(version)
+    return max(version, upstream.version(source, (number, offset, min(row + 1, LAST_ROW)), run))
 
 
 def _check_stop(driver: Driver) -> None:

@@ -3,13 +3,14 @@
 from collections import Counter
 from typing import NamedTuple
 
-from tidemill.model.errors import NeedsDump, TidemillError
+from tidemill.model.errors import NeedsDump, StepError, TidemillError
+from tidemill.model.times import now_ms
 from tidemill.operations import publish
 from tidemill.runtime import passes, revisions, sending
 from tidemill.runtime.driver import Driver
 from tidemill.runtime.dump import check_job
 from tidemill.runtime.naming import Given
-from tidemill.state import releases
+from tidemill.state import dumps, releases
 from tidemill.state.needs import Needs, some, unmet
 from tidemill.state.state import State
 from tidemill.state.values import EVERY_PART
@@ -42,6 +43,13 @@ def course(state: State, again: bool = False) -> Course:
 
 def deploy(driver: Driver, inputs: Given, flags: passes.Flags) -> Counter[str]:
     """Run it again, and it does what is left."""
+    started, counts = now_ms(), _take_live(driver, inputs, flags)
+    for worker in publish.failed_since(driver.state, started):
+        raise StepError(f"this version is live, but worker {worker.id} has failed: {worker.ended}")
+    return counts
+
+
+def _take_live(driver: Driver, inputs: Given, flags: passes.Flags) -> Counter[str]:
     state = driver.state
     needed, before = course(state, flags.again), state.release()
     needs_all = needed.loads_all
@@ -62,6 +70,19 @@ def deploy(driver: Driver, inputs: Given, flags: passes.Flags) -> Counter[str]:
             counts = passes.rebuild(driver, flags._replace(mend=True), only_stale=True)
     publish.await_switch(state, followed)
     return counts
+
+
+def way_back(state: State) -> tuple[str, str]:
+    """Return the revision to go back to, and the one to leave.
+
+    A rollback that was cut short is finished, so that running it again goes no further back.
+    """
+    release = state.release()
+    if len(release.revisions) > 1 and release.revisions[1].id in release.rolled_back:
+        running, unfinished = release.revisions[0], dumps.notes(state) if release.unfinished else []
+        if any(note.run == release.run and note.started <= running.since for note in unfinished):
+            return running.id, ""
+    return publish.earlier_revision(state), release.revisions[0].id
 
 
 def _is_all_polled(state: State) -> bool:

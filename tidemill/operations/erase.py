@@ -7,7 +7,7 @@ and decides no row is removed. What does decide a row is only reported.
 import json
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -49,21 +49,23 @@ class Erasure:
         self._known = inventory.ever(self._release)
         self.counts: Counter[str] = Counter()
 
-    def run(self, source: SourceSchema, key: bytes) -> list[str]:
-        """Return the places that still hold a value."""
-        state, row = self._state, MIRROR.join(source.name, key)
-        if newest(state.row(row), state.floors()[source.name]):
-            raise TidemillError(
-                f"the store still has this row of {source.name}: delete it upstream, and let the "
-                "stream read that. If the delete was lost, run `tidemill backfill` on its key"
-            )
+    def run(self, name: str, key: Sequence[str]) -> list[str]:
+        """Return the places that still hold a value. The source may have left the job."""
+        state, rows = self._state, {}
+        if name in state.job.inputs or f"{inventory.SOURCE} {name}" not in self._known:
+            rows = state.get([row := MIRROR.join(name, state.job.source(name).key.require(key))])
+            if newest(rows.get(row), state.floors()[name]):
+                raise TidemillError(
+                    f"the store still has this row of {name}: delete it upstream, and let the "
+                    "stream read that. If the delete was lost, run `tidemill backfill` on its key"
+                )
+        retire.check_unchanged(state, self._release)
         # A dump that was stopped or refused may lose rows that it has loaded, so it cannot resume.
         dumps.forget(state, dumps.notes(state))
         with closing(Writer(state.job, self._store, self._driver.tuning)) as writer:
             writer.state.pin(self._release.era)
-            rows = state.get([row])
-            retire.check_unchanged(state, self._release)
-            self._clean_mirror(writer, source, rows)
+            if rows:
+                self._clean_mirror(writer, state.job.sources[name], rows)
             for each in state.job.sources.values():
                 self._clean_source(writer, each)
         self._clean_retired()
@@ -222,12 +224,15 @@ class Erasure:
 
 
 def _spellings(character: str) -> str:
-    """Return a pattern for it in either case, also as JSON escapes it. Bytes fold only ASCII."""
-    cases = {character, character.lower(), character.upper()}
+    """Return a pattern for it in either case, and under any depth of JSON's escapes."""
     if character.isascii() and character.isalnum():
-        return character
-    texts = cases | {json.dumps(each)[1:-1] for each in cases}
-    return f"(?:{'|'.join(map(re.escape, sorted(texts)))})"
+        return character  # IGNORECASE folds these, in bytes too
+    patterns = set()
+    for each in character, character.lower(), character.upper():
+        units = each.encode("utf-16-be").hex(" ", 2).split()
+        patterns |= {re.escape(each), "".join(rf"\\+u{unit}" for unit in units)}
+        patterns.add(r"\\+" + re.escape(json.dumps(each, ensure_ascii=False)[-2]))
+    return f"(?:{'|'.join(sorted(patterns))})"
 
 
 def _shown(row: bytes) -> str:

@@ -107,6 +107,9 @@ class Planning:
         live, needs = self.driver.state, needed.needs
         direct = [part for part in needed.parts if not needs.others and self._is_direct(part)]
         others = [t for part in needed.parts if part not in direct for t in self._tables_of(part)]
+        if needs.others:  # only a snapshot's events can tell which of them are late
+            written = {name for part in needed.parts for name in self._tables_of(part)}
+            others += (name for name in live.job.tables if name not in written)
         if (needs.sources or needs.others) and not self.input:
             tables = (name for part in needed.parts for name in self._tables_of(part))
             self._unplanned = dict.fromkeys(tables, "it needs a snapshot: give --input")
@@ -235,13 +238,17 @@ class Planning:
             not rows
             and (rows := len(next(state.pages(start, size=ROWS_PER_CUT), {}))) == ROWS_PER_CUT
         ):
-            return f"about {max(1, len(Mirror(state).cuts(start))) * ROWS_PER_CUT:,} rows"
+            return (
+                f"about {round(max(1, len(Mirror(state).cuts(start))) * ROWS_PER_CUT, -3):,} rows"
+            )
         return f"{rows:,} rows" if rows else "a number of rows that is not known yet"
 
 
-def check_limit(text: str) -> str:
+def check_limit(text: str, is_sample: bool) -> str:
     if not re.fullmatch(r"\d+|\d+(\.\d+)?%", text):
         raise TidemillError(f"a limit is a number of rows, or a share as in 1%, and not {text!r}")
+    if is_sample and not text.endswith("%") and int(text):
+        raise TidemillError(f"a sample cannot tell if {text} rows are passed: give a share, as 1%")
     return text
 
 

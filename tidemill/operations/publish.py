@@ -54,7 +54,8 @@ def publish(state: State, tuning: Tuning, restores: bool = False) -> tuple[str, 
             releases.check_mirrors(stored, state.ours)
         except NeedsDump as error:
             raise NeedsDump(
-                f"{error}, or `tidemill deploy`. Running workers then take this version themselves"
+                f"{error}. Running workers then take this version by themselves. `tidemill deploy` "
+                "does both, and loads no more than it must"
             ) from None
         return revisions.rolling_back(stored, releases.following(stored, state.ours), left)
 
@@ -89,9 +90,20 @@ def await_switch(state: State, inputs: set[str]) -> list[Heartbeat]:
     id = revisions.id_of(state.job)
 
     def have_switched(workers: list[Heartbeat]) -> bool:
+        if next(failed_since(state, state.release().revisions[0].since), None):
+            return True
         return inputs <= {w.input for w in workers} and all(w.version == id for w in workers)
 
     return [worker for worker in _await(state, have_switched) if worker.version == id]
+
+
+def failed_since(state: State, time_ms: int) -> Iterator[Heartbeat]:
+    """Yield the workers that have failed since then, and whose input nobody has taken."""
+    workers = [each for each in heartbeats(state) if each.id != DUMP]
+    followed = {each.input for each in workers if each.is_alive}
+    for each in (each for each in workers if each.seen >= time_ms and each.input not in followed):
+        if each.ended not in ("", "stopped", "finished"):
+            yield each
 
 
 def _ask(state: State, id: str) -> list[Heartbeat]:

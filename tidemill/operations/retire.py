@@ -103,7 +103,10 @@ def left_by_drop(state: State) -> Iterator[str]:
     for name, value in state.notes().items():
         if name.startswith(layout.SLOT.name):
             slot = value.decode()
-            yield f"PostgreSQL's slot {slot}, which holds WAL until you drop it"
+            yield (
+                "PostgreSQL's publication, or its slot, which holds WAL until you run "
+                f"SELECT pg_drop_replication_slot('{slot}')"
+            )
     yield from (f"the queue {name}" for name in inventory.named(known, inventory.QUEUE))
     if inventory.named(known, inventory.RECEIVER) or state.release().replicated:
         yield "what receivers and Redis hold"

@@ -31,7 +31,7 @@ from tidemill.state import drifts, releases
 from tidemill.state.keys import after
 from tidemill.state.layout import DOUBT, POSITION, STAMP
 from tidemill.state.letters import DeadLetters
-from tidemill.state.needs import Needs, has_source, of_epoch
+from tidemill.state.needs import Needs, has_source, new_fields, of_epoch
 from tidemill.state.state import State
 from tidemill.state.values import RecordLetter, Release, SnapshotMark
 
@@ -330,7 +330,8 @@ class Reload(Full):
             is_live = isinstance(self._origins[upstream.name], Live)
             was_held = has_source(self._before, source.name)
             ranges = dump.driver.ranges(source.name)
-            tasks = [Complete(source.name, *edges, stamps[name], not is_live) for edges in ranges]
+            fields = new_fields(self._before, source)
+            tasks = [Complete(source.name, *e, stamps[name], fields, not is_live) for e in ranges]
             found = dump.do("count", tasks)
             if is_live and found["narrow"]:
                 raise TidemillError(

@@ -39,7 +39,11 @@ class Profile:
         self.conf = self.conf.model_copy(update={"worker": worker})
 
     def location(self, given: str | None = None) -> str:
-        return given or expand(self.conf.store) or str(self._path.parent / ".tidemill")
+        # A rollback unpacks a version inside the default store's own folder.
+        within = (folder for folder in self._path.parents if folder.name == ".tidemill")
+        return (
+            given or expand(self.conf.store) or str(next(within, self._path.parent / ".tidemill"))
+        )
 
     def store(self, location: str | None = None) -> Store:
         store = open_store(self.location(location))

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tidemill.model.cascades import ForeignKey
 from tidemill.model.job import Job, Log
 from tidemill.model.schemas import SourceSchema
 from tidemill.model.times import span_text
@@ -29,6 +30,7 @@ def holds(job: Job) -> list[str]:
     found += (of_epoch(upstream) for upstream in job.upstreams.values() if upstream.name)
     found += (need for source in job.inputs.values() for need in _of_source(job, source))
     found += (_of_index(index) for index in job.indexes if index[0] in job.inputs)
+    found += map(_of_foreign_key, job.foreign_keys)
     return found + [node.name for node in job.nodes.values() if isinstance(node, Log)]
 
 
@@ -52,7 +54,7 @@ def unmet(job: Job, stored: Release) -> Needs:
     for name, source in job.captured.items():
         # One cell cannot hold a field in two types, so a new type is not among these.
         met = [_of_field(source, f) for f in source.types if not is_held(f"{name}.{f} as ")]
-        met += (_of_index((name, key.by)) for key in job.foreign_keys if key.child == name)
+        met += (_of_foreign_key(key) for key in job.foreign_keys if key.child == name)
         if not has_source(stored, name):
             new = (job.upstreams[n] for n in source.upstreams if n and n not in stored.epochs)
             met += *_of_source(job, source), *map(of_epoch, new)
@@ -65,6 +67,10 @@ def unmet(job: Job, stored: Release) -> Needs:
 
 def has_source(stored: Release, name: str) -> bool:
     return any(need.startswith(f"source {name} from ") for need in stored.holds)
+
+
+def new_fields(stored: Release, source: SourceSchema) -> list[str]:
+    return [field for field in source.types if _of_field(source, field) not in stored.holds]
 
 
 def of_epoch(upstream: Upstream) -> str:
@@ -93,6 +99,11 @@ def _of_source(job: Job, source: SourceSchema) -> list[str]:
 
 def _of_field(source: SourceSchema, field: str) -> str:
     return f"{source.name}.{field} as {source.types[field].name}"
+
+
+def _of_foreign_key(key: ForeignKey) -> str:
+    rules = f"{key.on_delete} and {key.on_update}"
+    return f"the cascades from {key.parent} to {key.child} by ({', '.join(key.by)}): {rules}"
 
 
 def _of_index(index: Index) -> str:

@@ -160,6 +160,11 @@ def _keys(job: Job) -> dict[str, str]:
     for name, source in job.inputs.items():
         parts = zip(source.key.fields, source.key.classes, strict=True)
         keys[f"the key of source {name}"] = _listed(f"{f}: {c.__name__}" for f, c in parts)
+        options = source.options
+        if source.is_event and not (options.id or options.pairs or options.pattern):
+            # With other fields, an event that came again would count as another.
+            content = (f"{f}: {t}" for f, t in options.fields.items() if f != options.arrived)
+            keys[f"what tells apart the events of {name}, which has no `id`,"] = _listed(content)
     if job.nodes:
         keys["`shards`"] = str(job.shards)
     for name, table in job.tables.items():

@@ -141,7 +141,7 @@ class State:
         releases.check_mirrors(stored, self.ours)
         if stored.logic != self.ours.logic:
             raise TakenOver(
-                "the job's logic has changed: run `tidemill rebuild` first, or `tidemill publish`"
+                "the job's logic has changed: run `tidemill rebuild` first, or `tidemill deploy`"
             )
 
     def join(self) -> View:

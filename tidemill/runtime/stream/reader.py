@@ -9,12 +9,14 @@ from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from functools import partial
+from pathlib import Path
 
 import msgspec
 
+from tidemill.core.database import Database
 from tidemill.core.feed import Feed, Input
 from tidemill.core.meter import labelled
-from tidemill.core.source import feed_class
+from tidemill.core.source import feed_class, source_class
 from tidemill.model.errors import NeedsDump, TakenOver, TidemillError
 from tidemill.model.job import Widening
 from tidemill.model.settings import Tuning
@@ -179,13 +181,26 @@ class Reader:
                     "no table that changed matches %s, but one is named %s", tables, others[0]
                 )
 
+    def _database_options(self, folder: Path) -> list[str]:
+        """Have `check` ask a database too. A version may name a column that it no longer has."""
+        input, job = self._input, self._state.job
+        name, kind = source_class(input.location) if input.location else ("", object)
+        if not issubclass(kind, Database) or (job.events and not input.upstream):
+            return []
+        (profile := folder / f".profile-{input.upstream}.json").write_bytes(
+            msgspec.json.encode({name: input.settings})
+        )
+        named = f"{input.upstream}=" * bool(input.upstream) + input.location
+        return ["--input", named, "--conf", str(profile)]
+
     def _answer_proposal(self, heartbeat: Heartbeat) -> None:
         """Tell `publish` if its revision loads on this machine. A subprocess tries to load it."""
 
         def answer(proposal: str) -> None:
             try:
                 job = revisions.path(self._state, proposal.partition(" ")[0])
-                command = sys.executable, "-P", "-m", "tidemill", "check", str(job)
+                command = [sys.executable, "-P", "-m", "tidemill", "check", str(job)]
+                command += self._database_options(job.parent)
                 done = subprocess.run(command, capture_output=True, text=True, timeout=CHECK_S)
                 problem = (done.stderr or "it crashed") if done.returncode else ""
                 heartbeat.answers = {

@@ -3,11 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+import msgspec
+
 from tidemill.core.cascades import stored_cascades
 from tidemill.core.writer import Writer
 from tidemill.model.change import GUESSED, PARTIAL, SHARD
 from tidemill.model.records import pack
-from tidemill.model.schemas import Table
+from tidemill.model.schemas import SourceSchema, Table
 from tidemill.runtime.tasks.task import Task, note_twice
 from tidemill.state import guesses
 from tidemill.state.cells import accepted, fields_of, floor_for, holders, newest, tag_of
@@ -69,22 +71,21 @@ class Complete(Range, frozen=True, tag="Complete"):
     """
 
     stamp: bytes
+    fields: list[str]
     fills: bool
 
     def run(self, writer: Writer) -> Iterator[None]:
-        state, fields = writer.state, writer.state.job.sources[self.source].types.keys()
+        state, source = writer.state, writer.state.job.sources[self.source]
         for page in state.pages(self.start, self.stop, writer.context.tuning.page_rows):
             filled: dict[bytes, Cells] = defaultdict(dict)
             for row, cells in page.items():
                 for stamp in filter(self._is_later, cells):
                     writer.counts["later"] += 1
-                    is_whole = cells[stamp] and not cells[stamp].startswith(PARTIAL)
-                    record = fields_of(cells[stamp]) if is_whole else {}
-                    if record.keys() - {SHARD} and fields - record.keys():
+                    if _is_narrow(source, cells[stamp]):
                         loaded = fields_of(cells[self.stamp]) if self.stamp in cells else {}
-                        guessed = {field: loaded.get(field) for field in fields - record.keys()}
-                        marks = {GUESSED: sorted({*guessed, *record.get(GUESSED, ())})}
-                        filled[row][stamp] = pack(guessed | record | marks)
+                        record = fields_of(cells[stamp]) | {f: loaded.get(f) for f in self.fields}
+                        record[GUESSED] = sorted({*self.fields, *(record.get(GUESSED) or ())})
+                        filled[row][stamp] = pack(record)
             writer.counts["narrow"] += len(filled)
             if self.fills:
                 guesses.note(state, self.source, filled)
@@ -137,6 +138,17 @@ class Recascade(Task, frozen=True, tag="Recascade"):
             old = {row: [s for s in page[row] if s < floor_for(s, floor)] for row in page}
             state.delete({row: stamps for row, stamps in old.items() if stamps})
             yield
+
+
+def _is_narrow(source: SourceSchema, value: bytes) -> bool:
+    """Say if it is a whole row that lacks a field, or has it in the type of an earlier version."""
+    if not value or value.startswith(PARTIAL) or fields_of(value).keys() <= {SHARD}:
+        return False
+    try:
+        source.unpack(value)
+    except msgspec.ValidationError:
+        return True
+    return False
 
 
 def is_replaced(stamp: bytes, floor: bytes) -> bool:
