@@ -4,7 +4,8 @@ import random
 
 import pytest
 
-from tests.support.helpers import append, full, run, status, stream, table, write
+from tests.support.helpers import append, copying, full, run, status, stream, table, write
+from tests.support.messages import change
 from tests.support.shop import write_lines
 from tidemill import TidemillError, Worker, load_job
 from tidemill.testing import check_parity
@@ -179,3 +180,13 @@ def test_a_program_names_the_upstream_of_a_sharded_source(site, store):
 def test_a_mistake_is_named(tmp_path, old, new, message):
     with pytest.raises(TidemillError, match=message):
         load_job(write(tmp_path, job_yaml=JOB.replace(old, new, 1)))
+
+
+def test_a_shard_that_a_row_left_before_its_snapshot_does_not_keep_it(tmp_path, embedded):
+    job, row = copying(tmp_path / "job", "{id: int}", source="table: t_*"), {"id": 1}
+    log = tmp_path / "log"
+    append(log, [change("c", 1, row, table="t_1"), change("d", 2, before=row, table="t_0")])
+    append(log, [change("d", 9, before=row, table="t_1")])
+    stream(job, embedded, log)
+    full(job, embedded, write(tmp_path / "rows", t_csv="id\n1\n"), "log.000001:5")
+    assert table(job, embedded) == {}

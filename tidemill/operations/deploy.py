@@ -80,7 +80,7 @@ def way_back(state: State) -> tuple[str, str]:
     release = state.release()
     if len(release.revisions) > 1 and release.revisions[1].id in release.rolled_back:
         running, unfinished = release.revisions[0], dumps.notes(state) if release.unfinished else []
-        if any(note.run == release.run and note.started <= running.since for note in unfinished):
+        if any(note.run == release.run and note.found != running for note in unfinished):
             return running.id, ""
     return publish.earlier_revision(state), release.revisions[0].id
 

@@ -98,10 +98,12 @@ def await_switch(state: State, inputs: set[str]) -> list[Heartbeat]:
 
 
 def failed_since(state: State, time_ms: int) -> Iterator[Heartbeat]:
-    """Yield the workers that have failed since then, and whose input nobody has taken."""
+    """Yield the workers that have started since then and failed, unless another has their input."""
     workers = [each for each in heartbeats(state) if each.id != DUMP]
     followed = {each.input for each in workers if each.is_alive}
-    for each in (each for each in workers if each.seen >= time_ms and each.input not in followed):
+    for each in (
+        each for each in workers if each.started >= time_ms and each.input not in followed
+    ):
         if each.ended not in ("", "stopped", "finished"):
             yield each
 

@@ -121,7 +121,7 @@ class Dump:
             building = sorted({*parts, *release.stale, *stored.building})
             return replace(release, turn=stored.turn + 1, building=building, **ours)
 
-        revisions.take_over(self.state, self.driver.tuning, decide, self.started)
+        revisions.take_over(self.state, self.driver.tuning, decide, self._note)
         self.is_in_effect, ticket = True, self.state.ticket()
         return self.update(
             lambda release: replace(release, build_ticket=release.build_ticket or ticket)
@@ -167,7 +167,8 @@ class Dump:
         # A stream that is behind has yet to send the alerts of the time that it has not reached.
         reached = Watermarks(state).slowest_live() if self.before else None
         turn = self.before.turn if self.before else 0
-        return DumpNote(command, signature, state.ticket(), turn, now, min(now, reached or now))
+        note = DumpNote(command, signature, state.ticket(), turn, now, min(now, reached or now))
+        return replace(note, found=next(iter(self.before.revisions if self.before else ()), None))
 
     def _check_standing(self, release: Release | None) -> None:
         if _can_go_on(self._note, release):

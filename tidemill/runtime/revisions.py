@@ -18,7 +18,7 @@ from tidemill.runtime.work import Files, files_of, unpacked
 from tidemill.state import fills, owners, releases
 from tidemill.state.layout import FILES, SCRATCH
 from tidemill.state.state import State
-from tidemill.state.values import Release, Revision
+from tidemill.state.values import DumpNote, Release, Revision
 
 KEPT, ROLLBACKS_KEPT = 10, 100
 CHUNK_BYTES = 512 << 10
@@ -48,12 +48,12 @@ def take_over(
     state: State,
     tuning: Tuning,
     decide: Callable[[Release], Release | None],
-    unless_since: int | None = None,
+    dump: DumpNote | None = None,
 ) -> Release:
     """Make this revision the store's, in one write. Workers switch to it, and other dumps end.
 
     `decide` turns the stored release into ours. It may raise, or return None, to change nothing.
-    A revision of the same logic that came after the time `unless_since` stays in place.
+    A revision of the same logic that came after the `dump` began stays in place.
     """
     id, copies = id_of(state.job), live_replicas(state, tuning)
     known: list[Revision] = []
@@ -66,7 +66,7 @@ def take_over(
         for name in copies.keys() - stored.replicated:
             copies[name].invalidate()
         known[:] = stored.revisions
-        is_newer = known and unless_since and known[0].since > unless_since
+        is_newer = known and dump and known[0] != dump.found
         if not (known and (known[0].id == id or (is_newer and stored.logic == release.logic))):
             known.insert(0, Revision(id, now_ms()))
         left = {

@@ -13,6 +13,7 @@ from tidemill.core.meter import labelled
 from tidemill.model.errors import ReceiverError, Stopped, StoreError
 from tidemill.model.job import Route
 from tidemill.model.times import now_ms
+from tidemill.runtime import revisions
 from tidemill.runtime.driver import Driver
 from tidemill.runtime.stream.background import BackgroundJob
 from tidemill.runtime.tasks.sending import SendOutbox, SendRange, SweepReceiver
@@ -109,7 +110,8 @@ class _Settling:
             if (fill := filling.prepare(delivery)).is_owed:
                 filling.check_writers(self._state, delivery.route)
         except ReceiverError as error:
-            self._fail(name, str(error), error.is_lasting)
+            # Workers that have gone on to another version will never come to know this receiver.
+            self._fail(name, str(error), error.is_lasting or self._is_abandoned(delivery.route))
             return None
         if fill.is_owed:
             tasks += [] if fill.is_whole else [SweepReceiver(name)]
@@ -148,6 +150,10 @@ class _Settling:
             if pages == self._driver.tuning.cores:
                 break
         return pages
+
+    def _is_abandoned(self, route: Route) -> bool:
+        is_unknown = bool(peers(self._state)) and not self._has_worker(route)
+        return is_unknown and revisions.is_superseded(self._state)
 
     def _has_worker(self, route: Route) -> bool:
         return any(route.id in worker.routes for worker in peers(self._state).values())

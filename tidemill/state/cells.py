@@ -83,7 +83,9 @@ def newest(cells: Cells | None, floor: bytes) -> bytes:
 
 def holders(cells: Cells, floor: bytes) -> Cells:
     """Return the record of each shard that has this key, by its stamp. Two are one too many."""
-    shards = _by_shard(accepted(cells, floor))
+    # A shard that had the key only before the snapshot must not take the snapshot's row as its own.
+    current = {s: value for s, value in accepted(cells, floor).items() if s >= floor_for(s, floor)}
+    shards = _by_shard(current)
     return {max(c): value for c in shards if (value := newest(c, floor_for(max(c), floor)))}
 
 

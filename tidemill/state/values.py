@@ -238,6 +238,8 @@ class DumpNote(msgspec.Struct, frozen=True):
     seen: int = 0
     """When its command last reported. Zero once that has ended."""
     refusal: str = ""
+    found: Revision | None = None
+    """The revision that the store ran when it began."""
 
     @property
     def is_running(self) -> bool:
