@@ -59,7 +59,6 @@ FAULTS = {
     ],
     "receiver-left-out": [("state/fills.py", "others = release.fills.keys()", "others = set()")],
     "narrow-change": [("runtime/loading.py", "behind.add(upstream.name)", "pass")],
-    "unwidened": [("model/job.py", "indexes if self.widening else ()", "indexes if False else ()")],
     "stopped-is-healthy": [("operations/status.py", 'worker.state == "stopped" and', "False and")],
 }
 

@@ -26,7 +26,7 @@ WEIGHTS = {
     **{"full": 2, "refused_full": 1, "mistyped_position": 0.4, "racing_dumps": 0.6},
     **{"rebuild": 0.5, "publish": 2, "restore": 2, "rival_job": 0.2, "second_server": 0.2},
     **{"receivers_down": 1, "receiver_wiped": 0.5, "check": 1},
-    **{"deploy": 4, "rollback": 2, "reload": 0.7},
+    **{"deploy": 4, "rollback": 2, "reload": 0.7, "slow_sender": 1.5},
 }
 SOUND_REFUSALS = "did not answer", "does not answer", "or the last truncate", "runs on as it was"
 
@@ -204,6 +204,19 @@ class Life:
             self.site.receivers_down_until = self.machine.now + 60
             self.changes()
             self.machine.tick()
+
+    def slow_sender(self):
+        """It stalls inside a call, and the other worker sends what has changed since."""
+        input, other = self.dice.sample("01", 2)
+        if self.version.sent_tables and not (worker := self.workers[input]).is_paused:
+            self.say(f"worker {input} is to pause as it sends")
+            worker.trap, worker.trapped_tables = ("pause", 0), "simulated://"
+            for _ in range(3):
+                self.changes(other)
+                for _ in range(3):
+                    self.machine.tick(4)
+            worker.trap, worker.trapped_tables = None, ""
+            self.wake()
 
     def receiver_wiped(self):
         if tables := self.version.sent_tables:

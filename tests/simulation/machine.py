@@ -31,6 +31,8 @@ class Process:
         self.error = None
         self.trap = None
         """(what, writes): `pause`, `kill` or `cut` it, after that many more writes."""
+        self.trapped_tables = ""
+        """Only writes to tables whose names begin so count."""
 
 
 class Machine:
@@ -308,6 +310,8 @@ class Store(MemoryStore):
         if not process.trap or next(iter(rows)).startswith(
             (b"pulse/", b"progress/", b"live/", b"sending/")
         ):
+            return None
+        if not table.startswith(process.trapped_tables):
             return None
         what, left = process.trap
         process.trap = (what, left - 1) if left else None
