@@ -156,8 +156,9 @@ class Merge(Executor):
             if twice := ", ".join(field for field in added if field in fields):
                 step.report("input", f"{name!r} repeats {twice}; add prefix: {{{name}: {name}_}}")
             fields |= added
-        step.params.update(prefixes=prefixes, known=list(fields))
-        return Shape(fields if all(shape.fields for shape in step.inputs) else None)
+        is_known = all(shape.fields for shape in step.inputs)
+        step.params.update(prefixes=prefixes, known=list(fields), is_known=is_known)
+        return Shape(fields if is_known else None)
 
     def init(self, params: dict[str, Any]) -> None:
         self._prefixes = params.get("prefixes")

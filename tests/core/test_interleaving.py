@@ -78,22 +78,26 @@ class TicketLast(Scheduled):
 
 
 class UncheckedCache(Scheduled):
-    def replace(self, table, rows, ticket):
-        if table == "catalog":
-            self.__getattr__("replace")(table, rows, ticket)
+    def overwrite(self, table, rows, ticket):
+        pass
 
 
-class LinkLast(Scheduled):
-    links = ()
+class EntryLast(Scheduled):
+    held = ()
 
-    def add(self, *links):
-        self.links = *self.links, links
+    def enter(self, *entries):
+        self.held = *self.held, entries
 
     def replace(self, *arguments):
-        for links in self.links:
-            self.__getattr__("add")(*links)
-        self.links = ()
+        for entries in self.held:
+            self.__getattr__("enter")(*entries)
+        self.held = ()
         self.__getattr__("replace")(*arguments)
+
+
+class BlindWithdrawal(Scheduled):
+    def withdraw(self, table, sets, ticket):
+        self.__getattr__("withdraw")(table, sets, 1 << 62)
 
 
 def converges(seed, kind):
@@ -141,6 +145,6 @@ def test_every_schedule_converges():
     assert [seed for seed in SEEDS if not converges(seed, Scheduled)] == []
 
 
-@pytest.mark.parametrize("kind", [TicketLast, LinkLast, UncheckedCache])
+@pytest.mark.parametrize("kind", [TicketLast, EntryLast, BlindWithdrawal, UncheckedCache])
 def test_some_schedule_goes_wrong_without_a_rule(kind):
     assert not all(converges(seed, kind) for seed in SEEDS)

@@ -272,7 +272,8 @@ class Store(MemoryStore):
     scan, ticket = _reading(MemoryStore.scan), _reading(MemoryStore.ticket)
     put, delete = _writing(MemoryStore.put), _writing(MemoryStore.delete)
     replace, add = _writing(MemoryStore.replace), _writing(MemoryStore.add)
-    members = _reading(MemoryStore.members)
+    enter, withdraw = _writing(MemoryStore.enter), _writing(MemoryStore.withdraw)
+    members, sweep = _reading(MemoryStore.members), _reading(MemoryStore.sweep)
 
     def get(self, table, keys):
         self.pass_turn()

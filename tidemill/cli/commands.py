@@ -38,7 +38,7 @@ from tidemill.cli.terminal import counted
 from tidemill.connectors.files.exports import ENDINGS, write_lines
 from tidemill.jobfile.load import load_job
 from tidemill.jobfile.schema import job_schema
-from tidemill.model.caveats import caveats, null_caveats
+from tidemill.model.caveats import caveats, link_notes, null_caveats
 from tidemill.model.errors import TidemillError, unknown
 from tidemill.model.graph import mermaid
 from tidemill.operations.ddl import create_tables
@@ -283,7 +283,7 @@ def check(
     steps = sum(len(chain.steps) for chain in loaded.chains.values())
     steps += sum(name in loaded.tables for name in loaded.nodes)
     print(f"{loaded.name} is fine: {steps} steps write {', '.join(loaded.tables)}")
-    for caveat in *caveats(loaded), *null_caveats(loaded):
+    for caveat in *caveats(loaded), *null_caveats(loaded), *link_notes(loaded):
         print(caveat)
     if not loaded.is_flat and not caveats(loaded):
         print("it has parity: a replay gives the same tables as the stream")

@@ -19,6 +19,7 @@ LABELS = {
     "read": "record(s) read",
     "changes": "change(s) applied",
     "stale": "older than the snapshot",
+    "unchanged": "altered nothing",
     "skipped": "message(s) skipped",
     "counted": "row(s) counted",
     "swept": "swept",

@@ -9,7 +9,7 @@ from tidemill.core.context import Context
 from tidemill.core.events.absence import AbsenceOutput
 from tidemill.core.groups import GroupOutput
 from tidemill.core.lease import Lease
-from tidemill.core.lookups import Lookups, Overfull
+from tidemill.core.lookups import Links, Lookups, Overfull
 from tidemill.core.output import Output
 from tidemill.core.runner import Runner, Watch
 from tidemill.core.trace import Tracer, tracing
@@ -69,7 +69,8 @@ class Builder:
             try:
                 with tracing(context.state, view, chain, roots) as tracer:
                     on_failure = partial(reject, tracer)
-                    outputs = self._compute(chain, roots, view.floors, on_failure, tracer)
+                    links = Links(lease.ticket, view.release.has_format_1_links)
+                    outputs = self._compute(chain, roots, view.floors, on_failure, tracer, links)
             except Overfull as overfull:
                 self._room[name] = max(1, int(len(roots) * overfull.share))
                 continue
@@ -112,6 +113,7 @@ class Builder:
         floors: Mapping[str, bytes],
         on_failure: Callable[[StepError], None],
         watch: Watch | None,
+        links: Links | None = None,
     ) -> list[Output]:
         root, floor = chain.root, floors[chain.root.name]
         values = {row[MIRROR.key]: newest(cells, floor) for row, cells in rows.items()}
@@ -119,7 +121,7 @@ class Builder:
         try:
             self._runners[root.name].run(
                 {key: root.unpack(value) for key, value in values.items() if value},
-                Lookups(self.context, chain, floors),
+                Lookups(self.context, chain, floors, links),
                 {output.table.name: output.add for output in outputs},
                 watch or self._watch,
             )
@@ -129,9 +131,8 @@ class Builder:
             on_failure(error)
             # In halves, so that many failures do not each cost a whole page.
             halves = _halves(item for item in rows.items() if item[0][MIRROR.key] != error.key)
-            return [
-                o for half in halves for o in self._compute(chain, half, floors, on_failure, watch)
-            ]
+            again = (self._compute(chain, h, floors, on_failure, watch, links) for h in halves)
+            return [output for outputs in again for output in outputs]
         return outputs
 
     def _output(self, table: Table, roots: Iterable[bytes]) -> Output:

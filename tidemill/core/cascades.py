@@ -26,10 +26,10 @@ from tidemill.model.change import (
     position_of,
 )
 from tidemill.model.errors import InputError
-from tidemill.model.records import Key, pack
+from tidemill.model.records import pack
 from tidemill.state.cells import fields_of, floor_for, newest, tag_of
-from tidemill.state.layout import CASCADE, CHILD, MIRROR, STAMP
-from tidemill.state.mirror import Index
+from tidemill.state.indexes import Index
+from tidemill.state.layout import CASCADE, CHILD, INDEX, MIRROR, STAMP
 from tidemill.state.state import View
 from tidemill.stores import Cells
 
@@ -70,7 +70,7 @@ class Cascader:
             cascade = _cascade(change.value)
             by_key[cascade.foreign_key][cascade.old].append(change)
         for key, by_parent in by_key.items():
-            index = Index(key.child, Key(key.by, self._job.sources[key.child].types))
+            index = Index(INDEX, self._job, key.child, key.by)
             if (key.child, key.by) in self._declared:
                 self._store(key, by_parent, view)
             for page in self._candidates(key, index, by_parent):

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from tidemill.core.context import Context
 from tidemill.model.errors import InputError
@@ -12,7 +12,8 @@ from tidemill.model.limits import MAX_KEY_BYTES
 from tidemill.model.records import Key, Record
 from tidemill.model.wiring import Read
 from tidemill.state.cells import children, newest
-from tidemill.state.layout import LINK, MIRROR
+from tidemill.state.keys import Keyspace
+from tidemill.state.layout import FORMAT_1_LINK, LINK, MIRROR
 from tidemill.stores import Cells
 
 MAX_COPIED_BYTES = 64 << 20
@@ -26,15 +27,30 @@ class Overfull(Exception):
         """Roughly the part of the page's roots that would."""
 
 
-def link_prefix(chain: Chain, read: Read) -> bytes:
+def link_prefix(chain: Chain, read: Read, space: Keyspace[bytes] = LINK) -> bytes:
     """Begins the key of the set of roots that have made this read with some value."""
-    return LINK.join((chain.root.name, read.source, str(read.children), *read.fields))
+    return space.join((chain.root.name, read.source, str(read.children), *read.fields))
+
+
+class Links(NamedTuple):
+    """How a build stores its links."""
+
+    ticket: int
+    as_format_1: bool
 
 
 class Lookups:
     """Gathers the reads of a round, and makes them together. `ask` yields the row key of each."""
 
-    def __init__(self, context: Context, chain: Chain, floors: Mapping[str, bytes]) -> None:
+    def __init__(
+        self,
+        context: Context,
+        chain: Chain,
+        floors: Mapping[str, bytes],
+        links: Links | None = None,
+    ) -> None:
+        """Links matter only to rows that are written."""
+        self._links = links
         self._state, self._mirror, self._chain = context.state, context.mirror, chain
         self._floors, self._cache, self._counts = floors, context.cache, context.counts
         self._asked: dict[Read, dict[bytes, list[bytes]]] = defaultdict(lambda: defaultdict(list))
@@ -62,14 +78,8 @@ class Lookups:
 
     def fetch(self) -> None:
         """Read all that has been asked for."""
-        # Link first: a change that this read misses is then sure to find the root.
-        links: dict[bytes, list[bytes]] = {}
-        for read, asked in self._asked.items():
-            if read.follow and not read.own:
-                start = link_prefix(self._chain, read)
-                links |= {start + row[MIRROR.key]: roots for row, roots in asked.items()}
-        if links:
-            self._state.store.add(self._state.sets, links)
+        if self._links:  # first, so that a change which this read misses is sure to find the root
+            self._link(self._links)
         if any(self._asked.values()):
             self._read()
             self._check_size()
@@ -88,6 +98,23 @@ class Lookups:
             else None
             for row in asked_rows
         ]
+
+    def _link(self, links: Links) -> None:
+        def sets(space: Keyspace[bytes], reads: Iterable[Read]) -> dict[bytes, set[bytes]]:
+            found = defaultdict(set)
+            for read in reads:
+                start = link_prefix(self._chain, read, space)
+                for row, roots in self._asked[read].items():
+                    found[start + row[MIRROR.key]].update(roots)
+            return found
+
+        store, table = self._state.store, self._state.sets
+        if needed := sets(LINK, (read for read in self._asked if read.needs_links)):
+            store.enter(table, needed, links.ticket)
+        if links.as_format_1:
+            store.add(
+                table, sets(FORMAT_1_LINK, (r for r in self._asked if r.follow and not r.own))
+            )
 
     def _place(self, read: Read) -> tuple[Key, bytes]:
         if read.children:

@@ -1,7 +1,7 @@
 """The hook for metrics: each writer counts in a Counter of its own, as `KIND` or `KIND:LABEL`."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from time import perf_counter_ns
 from typing import Any, TypeVar
@@ -40,13 +40,29 @@ def labelled(counts: Mapping[str, T], kind: str) -> dict[str, T]:
     return {name[len(start) :]: value for name, value in counts.items() if name.startswith(start)}
 
 
-def _timed(name: str) -> Any:
+def _timed(name: str, label: str = "") -> Any:
+    label = label or name
+
     def call(self: "Metered", *arguments: Any) -> Any:
         started = perf_counter_ns()
         result = getattr(self._store, name)(*arguments)
-        self._counts[f"store calls:{name}"] += 1
-        self._counts[f"store micros:{name}"] += micros_since(started)
+        self._counts[f"store calls:{label}"] += 1
+        self._counts[f"store micros:{label}"] += micros_since(started)
         return result
+
+    return call
+
+
+def _timed_lazily(name: str) -> Any:
+    def call(self: "Metered", *arguments: Any) -> Iterator[Any]:
+        found = getattr(self._store, name)(*arguments)
+        self._counts["store calls:members"] += 1
+        started = perf_counter_ns()
+        for each in found:
+            self._counts["store micros:members"] += micros_since(started)
+            yield each
+            started = perf_counter_ns()
+        self._counts["store micros:members"] += micros_since(started)
 
     return call
 
@@ -60,18 +76,9 @@ class Metered(Store):
     get, scan, put, delete, replace, ticket, add = map(
         _timed, ("get", "scan", "put", "delete", "replace", "ticket", "add")
     )
-
-    def members(
-        self, table: str, keys: Collection[bytes], limit: int, after: bytes = b""
-    ) -> Iterator[tuple[bytes, list[bytes]]]:
-        found = self._store.members(table, keys, limit, after)
-        self._counts["store calls:members"] += 1
-        started = perf_counter_ns()
-        for each in found:
-            self._counts["store micros:members"] += micros_since(started)
-            yield each
-            started = perf_counter_ns()
-        self._counts["store micros:members"] += micros_since(started)
+    overwrite, enter = _timed("overwrite", "replace"), _timed("enter", "add")
+    withdraw, sweep = _timed("withdraw", "delete"), _timed("sweep", "delete")
+    members, entries = _timed_lazily("members"), _timed_lazily("entries")
 
     def swap(self, table: str, key: bytes, name: bytes, old: bytes | None, new: bytes) -> bool:
         return self._store.swap(table, key, name, old, new)

@@ -7,15 +7,16 @@ from contextlib import closing
 from functools import partial
 from itertools import islice
 from operator import attrgetter
-from typing import Any, Protocol, TypeVar
+from typing import Any, Literal, Protocol, TypeVar
 
 from tidemill.core.builder import Builder, Page
 from tidemill.core.cascades import Cascader
 from tidemill.core.context import Context
 from tidemill.core.events.intake import Intake, expire_again, keeps
-from tidemill.core.pending import Pending, Roots, affected, merged
+from tidemill.core.pending import Pending, Roots, affected, merged, split
 from tidemill.core.runner import Watch
 from tidemill.core.sink import TableSinks
+from tidemill.core.skipping import Skipper
 from tidemill.formats.decoder import FULL_ROWS
 from tidemill.model.change import (
     CONDITIONAL,
@@ -36,18 +37,24 @@ from tidemill.state import clashes
 from tidemill.state.batches import BatchMarker
 from tidemill.state.cache import Cache, renew_tokens
 from tidemill.state.cells import accepted, floor_for, newest
-from tidemill.state.fanouts import FanOuts
+from tidemill.state.fanouts import PAGE_ROWS, FanOuts
 from tidemill.state.keys import after
 from tidemill.state.layout import MIRROR, STAMP
 from tidemill.state.outbox import KeyOutbox
-from tidemill.state.rows import RowCodec
+from tidemill.state.rows import RowCodec, full_width
 from tidemill.state.state import TAKEN_OVER, Garbage, View
 from tidemill.state.values import PatchLetter
 from tidemill.stores import Cells, Store
 
 T = TypeVar("T")
 R = TypeVar("R")
+RootPage = tuple[str, Roots]
 ROOTS_AT_ONCE = 200_000
+
+Role = Literal["stream", "dump", "command"]
+"""A dump skips nothing, and puts no keys in the outboxes, since it ends by filling each receiver.
+A stream alone takes it that nobody has edited the rows by hand, which saves a delete for most.
+"""
 
 
 class Helpers(Protocol):
@@ -82,17 +89,16 @@ class Writer:
         worker: str = "",
         quiet_until: int = 0,
         watch: Watch | None = None,
-        is_dump: bool = False,
+        role: Role = "command",
     ) -> None:
-        """A dump puts no keys in the outboxes, since it ends by filling each receiver."""
         self._cache = cache or Cache(tuning.cache_mb)
         self.context = context = Context(job, store, tuning, self._cache, quiet_until)
         self.state, self.mirror, self.counts = context.state, context.mirror, context.counts
         self.fanouts = FanOuts(self.state, self.build_roots, worker)
-        self._job, self._tuning, self._helpers = job, tuning, helpers
+        self._job, self._tuning, self._helpers, self._role = job, tuning, helpers, role
         self._builder, self._intake = Builder(context, watch), Intake(context)
         self._batch, self._sinks = BatchMarker(self.state), TableSinks(self.state, tuning)
-        routes = () if is_dump else job.routes.values()
+        routes = () if role == "dump" else job.routes.values()
         self._outboxes = [(route.table.name, KeyOutbox(self.state, route.id)) for route in routes]
         reads = (read for chain in job.chains.values() for read in chain.reads)
         self._looked_up = {read.source for read in reads if not (read.children or read.own)}
@@ -102,11 +108,18 @@ class Writer:
         self._last_view: View | None = None
 
     def apply(
-        self, changes: Iterable[Change], await_earlier: Callable[[], None] = lambda: None
+        self,
+        changes: Iterable[Change],
+        await_earlier: Callable[[], None] = lambda: None,
+        *,
+        is_logged: bool = False,
+        defer: Callable[[Pending], None] | None = None,
     ) -> None:
         """Return once every row that these changes affect is written, or left to a fan-out.
 
         `await_earlier` returns when other threads have written the changes that came before.
+        If the changes are read again after a crash, with the same versions, say `is_logged`.
+        `defer` may be given the indirect part of the work, and must then see to its `propagate`.
         """
         view, changes = self._view(afresh=True), list(changes)
         counts = Counter(map(attrgetter("source"), changes))
@@ -116,12 +129,20 @@ class Writer:
         cascades = [change for change in wholesale if change.value]
         with self._batch.in_progress():
             changes = self.admit([c for c in changes if c.key != EVERY_KEY], bool(cascades))
-            absorb = partial(Writer.absorb, view=view)
+            absorb = partial(Writer.absorb, view=view, is_logged=is_logged)
             pending = merged(self._each(absorb, _pieces(changes, self._tuning.page_rows)))
             del changes  # the mirrors have them now, and building needs the memory
             if cascades := [*cascades, *self._cascader.owed(pending, view)]:
                 pending = merged([pending, *self._cascade(cascades, view)])
-            self.propagate(pending)
+            if (
+                defer
+                and not (wholesale or pending.patches)
+                and (parts := split(pending, self._job))
+            ):
+                self.propagate(parts.direct)
+                defer(parts.indirect)
+            else:
+                self.propagate(pending)
             for change in (change for change in wholesale if not change.value):
                 self._truncate(change, view.generation)
         if pending.patches:
@@ -138,21 +159,26 @@ class Writer:
         changes = self._intake.take(changes) if self._job.events and changes else changes
         return collapse(changes, spared=self._job.sources if keeps_all else self._sharded)
 
-    def absorb(self, changes: list[Change], view: View | None = None) -> Pending:
-        """Write changes to the mirrors and their indexes."""
+    def absorb(
+        self, changes: list[Change], view: View | None = None, is_logged: bool = False
+    ) -> Pending:
+        """Write collapsed changes to the mirrors and their indexes."""
         view, expiry = view or self._view(), time.time() + self._tuning.lease_s
         generation, floors = view.generation, view.floors
-        latest = self.mirror.write(changes, generation)
+        skipper = Skipper(self.state, [] if self._role == "dump" else changes, view, is_logged)
+        latest = self.mirror.write(changes, generation, skipper.guards)
         looked_up = {row: c.source for row, c in latest.items() if c.source in self._looked_up}
-        token = renew_tokens(self.state, looked_up)
+        is_indexed = any(change.source in self.mirror.key_indexes.of for change in changes)
+        ticket = self.state.ticket() if looked_up or is_indexed else 0
+        token = renew_tokens(self.state, looked_up, ticket)
         # Reading back shows the versions that others wrote, and so the parents that a child left.
         rows, current = self.state.get_with_view(latest)
         if current.generation != generation:
             raise TakenOver(TAKEN_OVER)
+        guards = skipper.take_guards(rows)
         self._cache.keep({r: (floors[s], token, rows.get(r)) for r, s in looked_up.items()})
-        garbage, parents = self.mirror.index(
-            ((latest[row].source, latest[row].key, cells) for row, cells in rows.items()), floors
-        )
+        read_back = ((latest[row].source, latest[row].key, cells) for row, cells in rows.items())
+        garbage, parents = self.mirror.index(read_back, floors, ticket)
         for name in self._sharded:
             ours = {row: cells for row, cells in rows.items() if latest[row].source == name}
             clashes.note(self.state, name, ours, floors[name])
@@ -160,16 +186,22 @@ class Writer:
             time.time() > expiry or self._view(afresh=True).horizons != view.horizons
         ):
             # Expiry may have come and gone. It finds a row's copies by way of its mirror.
-            self.mirror.write(changes, generation)
+            self.mirror.write(changes, generation, skipper.guards)
             expire_again(self.state)
         keys: dict[Any, dict[bytes, str]] = defaultdict(dict)
-        for change in latest.values():
-            keys[change.source, None][change.key] = change.place
-        for (source, fields, parent), key in parents.items():
-            keys[source, fields][parent] = keys[source, None][key]
+        for row, change in latest.items():
+            if skipper.skips(row, rows.get(row, {}), current.floors[change.source]):
+                self.counts["unchanged"] += 1
+            else:
+                keys[change.source, None][change.key] = change.place
+        for source, fields, parent, key in parents:
+            if (place := keys[source, None].get(key)) is not None:
+                keys[source, fields][parent] = place
+        for row, stamps in guards.items():
+            garbage.setdefault(row, []).extend(stamps)
         return Pending(len(changes), keys, [garbage], _lacking(latest, rows, floors))
 
-    def propagate(self, pending: Pending) -> None:
+    def propagate(self, pending: Pending, in_background: bool = False) -> None:
         """Build and write all that follows from some absorbed changes, layer by layer, and prune.
 
         The newest work goes first, so that only one share of each layer is in memory.
@@ -178,20 +210,28 @@ class Writer:
         while work:
             pending, shares = work[-1]
             if pages := next(shares, None):
-                next_layer = merged(self._each(Writer.build, pages))
+                if in_background:
+                    pages = [small for page in pages for small in self._pages(*page, PAGE_ROWS)]
+                next_layer = merged(self._each(Writer.build, pages, prefer_helper=in_background))
                 work.append((next_layer, self.find_roots(next_layer)))
             else:
                 self.prune(pending)
                 work.pop()
 
-    def find_roots(self, pending: Pending) -> Iterator[list[tuple[str, Roots]]]:
+    def find_roots(self, pending: Pending) -> Iterator[list[RootPage]]:
         """Yield the roots that changes reach, as lists of (source, a page of its roots)."""
         for source, chain in self._job.chains.items():
-            found = affected(self.context, chain, pending, self.fanouts)
-            while roots := dict(islice(found, ROOTS_AT_ONCE)):
+            found = affected(self.context, chain, pending, self.fanouts, self._view().release)
+            roots: Roots = {}
+            while some := dict(islice(found, ROOTS_AT_ONCE // 4)):
+                roots |= some
+                if len(roots) >= ROOTS_AT_ONCE:
+                    yield self._pages(source, roots)
+                    roots = {}
+            if roots:
                 yield self._pages(source, roots)
 
-    def build(self, page: tuple[str, Roots]) -> Pending:
+    def build(self, page: RootPage) -> Pending:
         """Work a page of roots out under a new ticket, and write its rows."""
         (source, roots), parts = page, []
         chain, left = self._job.chains[source], list(roots)
@@ -207,7 +247,13 @@ class Writer:
         """Set whole rows: in the store, its sinks and outboxes, and the next layer's mirror."""
         if not rows:
             return Pending()
-        self.state.store.replace(table.name, rows, ticket)
+        store, others = self.state.store, rows
+        if self._role == "stream" and (width := full_width(table, self._view().release)):
+            if whole := {row: cells for row, cells in rows.items() if len(cells) == width}:
+                store.overwrite(table.name, whole, ticket)
+            others = {row: cells for row, cells in rows.items() if len(cells) != width}
+        if others:
+            store.replace(table.name, others, ticket)
         self.counts["written"] += sum(map(bool, rows.values()))
         if table.sinks and not self._view().is_scratch:
             self._sinks.write(table, rows, ticket)
@@ -244,8 +290,7 @@ class Writer:
 
     def finish(self) -> None:
         """Work off every fan-out that is owed now."""
-        for _ in self._job.levels:  # a fan-out may leave another in the next layer
-            self.fanouts.finish(self._tuning.page_rows)
+        self.fanouts.finish(self._tuning.page_rows)
 
     def close(self) -> None:
         with closing(self._batch), closing(self._sinks):
@@ -264,8 +309,8 @@ class Writer:
             return self._helpers.spread(self, call, items, prefer_helper)
         return [call(self, item) for item in items]
 
-    def _pages(self, source: str, roots: Mapping[bytes, str]) -> list[tuple[str, Roots]]:
-        pages = _pieces(sorted(roots), self._tuning.page_rows)
+    def _pages(self, source: str, roots: Mapping[bytes, str], size: int = 0) -> list[RootPage]:
+        pages = _pieces(sorted(roots), size or self._tuning.page_rows)
         return [(source, {key: roots[key] for key in keys}) for keys in pages]
 
     def _write_page(self, source: str, page: Page) -> Pending:
@@ -293,7 +338,7 @@ class Writer:
             todo += (change for change in made if change.key == EVERY_KEY)
             rows = self.admit([c for c in made if c.key != EVERY_KEY], keeps_all=True)
             for piece in _pieces(rows, self._tuning.page_rows):
-                yield (pending := self.absorb(piece, view))
+                yield (pending := self.absorb(piece, view, is_logged=True))
                 todo += self._cascader.owed(pending, view)
 
     def _delete(self, garbage: Garbage) -> None:

@@ -17,6 +17,7 @@ from tidemill.jobfile.sources import check_foreign_keys
 from tidemill.jobfile.subchains import Placed, lay_out
 from tidemill.jobfile.tables import Tables
 from tidemill.jobfile.variables import Variables
+from tidemill.jobfile.ways import with_ways
 from tidemill.model.errors import JobError, unknown
 from tidemill.model.job import Chain, Job, Step
 from tidemill.model.spec import JobSpec, ReceiverSpec, SubchainSpec
@@ -78,7 +79,10 @@ def _load(document: Document) -> Job:
         epoch=spec.epoch,
         sources={name: each.stored for name, each in sources.items()},
         tables={name: table for name, table in known.tables.items() if table},
-        chains={root: Chain(sources[root], steps) for root, steps in chains.items()},
+        chains={
+            root: Chain(sources[root], tuple(with_ways(sources[root], steps, sources)))
+            for root, steps in chains.items()
+        },
         logic="",
         files={path: path.stat().st_mtime_ns for path in paths},
         imports=frozenset(code.imports | set(spec.requires)),

@@ -39,3 +39,14 @@ def null_caveats(job: Job) -> list[str]:
         for step in steps
         if not step.params.get("null_safe") and passes_nulls(step.params["where"])
     ]
+
+
+def link_notes(job: Job) -> list[str]:
+    """Name the reads that cost a write in each build, since no index leads back from them."""
+    return [
+        f"step {step.name!r} needs links: it does not ask by plain fields of one stored row, so "
+        "each build stores what it asked for"
+        for chain in job.chains.values()
+        for step in chain.steps
+        if step.read and step.read.needs_links and not step.is_implied
+    ]

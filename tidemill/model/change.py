@@ -66,7 +66,7 @@ class Version(NamedTuple):
     """The ticket of the dump that loaded the row, or AFTER_EVERY_RUN for a change from a log."""
 
 
-class Change(msgspec.Struct, frozen=True, array_like=True, gc=False):
+class Change(msgspec.Struct, frozen=True, array_like=True, gc=False, omit_defaults=True):
     source: str
     key: bytes
     version: bytes
@@ -74,6 +74,8 @@ class Change(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """The packed record, or TOMBSTONE."""
     place: str
     """Where it was read, for messages: a file and line, or a partition and offset."""
+    replaces: bytes = b""
+    """The lowest version that `collapse` has left out for its sake."""
 
 
 def keyed(source: SourceSchema, raw: Mapping[str, Any]) -> tuple[bytes, bytes]:
@@ -155,7 +157,9 @@ def collapse(changes: Iterable[Change], spared: Container[str] = ()) -> list[Cha
     for change in sorted(changes, key=attrgetter("source", "key", "version")):
         if not (change.value.startswith(PARTIAL) or change.source in spared):
             while kept and kept[-1].key == change.key and kept[-1].source == change.source:
-                kept.pop()
+                older = kept.pop()
+                lowest = older.replaces or older.version
+                change = msgspec.structs.replace(change, replaces=lowest)
         kept.append(change)
     return kept
 
@@ -171,6 +175,10 @@ def version(epoch: int, position: Position, run: int = AFTER_EVERY_RUN) -> bytes
 def just_above(version: bytes) -> bytes:
     """Return the version of a dump's record that was replayed. Runs are even, so no dump has it."""
     return version and (int.from_bytes(version) | 1).to_bytes(len(version))
+
+
+def just_below(version: bytes) -> bytes:
+    return (int.from_bytes(version) - 1).to_bytes(len(version))
 
 
 def just_before(position: Position) -> Position:

@@ -257,6 +257,12 @@ class Job:
         more = self.widening.indexes if self.widening else ()
         return sorted(asked.union(index for index in more if index[0] in self.sources))
 
+    @cached_property
+    def key_indexes(self) -> list[tuple[str, tuple[str, ...]]]:
+        """Each (source, fields) by which a change looks for the rows that name it."""
+        ways = (read.way or () for chain in self.chains.values() for read in chain.reads)
+        return sorted({(hop.source, hop.fields) for way in ways for hop in way if not hop.is_up})
+
     def parts_reading(self, sources: Collection[str]) -> set[str]:
         """Name the chains whose rows follow from these sources, through any layers."""
         changed, parts = set(sources), set()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from tidemill.model.errors import unknown
 from tidemill.model.expression import Expression, parse
@@ -13,6 +13,20 @@ from tidemill.model.types import Type
 T = TypeVar("T")
 
 
+class Hop(NamedTuple):
+    """One step from a row that has changed towards the roots that read it."""
+
+    source: str
+    fields: tuple[str, ...]
+    is_up: bool = False
+    """It leads from a row's key to the parent that these fields name. Otherwise it leads from a
+    value to the keys of the rows that have it in these fields, by way of a key index.
+    """
+
+
+Way = tuple[Hop, ...]
+
+
 @dataclass(frozen=True)
 class Read:
     """What a step asks of a source: the row that has a key, or all that have some values."""
@@ -21,9 +35,15 @@ class Read:
     fields: tuple[str, ...]
     children: bool
     own: bool
-    """It always asks with the root's own key, so a change finds its root without a link."""
+    """It always asks with the root's own key, so no other root reads that row."""
     follow: bool = True
     """A change to what it read builds the root again."""
+    way: Way | None = None
+    """How to get from what it asked for to the roots. Without one, each build stores links."""
+
+    @property
+    def needs_links(self) -> bool:
+        return self.follow and self.way is None
 
 
 @dataclass(frozen=True)

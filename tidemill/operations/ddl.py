@@ -13,12 +13,13 @@ FAMILY = "{NAME => 'd', VERSIONS => 1, BLOOMFILTER => 'ROW'}"
 
 
 def create_tables(job: Job, prefix: str) -> Iterator[str]:
-    """A region for each salt, and for each mirror, child index and kind of link."""
+    """A region for each salt, and for each mirror, index and kind of link."""
     mirror = Mirror(state := State(job, MemoryStore()))
     indexes = (index.prefix for each in mirror.indexes.values() for index in each.values())
-    links = (link_prefix(c, read) for c in job.chains.values() for read in c.reads if not read.own)
+    sets = {link_prefix(c, r) for c in job.chains.values() for r in c.reads if r.needs_links}
+    sets |= {index.prefix for each in mirror.key_indexes.of.values() for index in each}
     splits: dict[str, Iterable[bytes]] = {n: RowCodec(t).salts[1:] for n, t in job.tables.items()}
-    splits |= {state.table: [*mirror.prefixes.values(), *indexes], state.sets: links}
+    splits |= {state.table: [*mirror.prefixes.values(), *indexes], state.sets: sets}
     for table, keys in splits.items():
         name = _quoted((f"{prefix}_{table}" if prefix else table).encode())
         listed = ", ".join(map(_quoted, sorted(keys)))

@@ -23,9 +23,9 @@ from tidemill.runtime.driver import Driver
 from tidemill.runtime.tasks.mend import SweepIndex
 from tidemill.state import dumps, inventory, layout
 from tidemill.state.cells import accepted, floor_for, newest
+from tidemill.state.indexes import Index
 from tidemill.state.keys import Keyspace
 from tidemill.state.layout import BLOCK, CHILD, MIRROR, PREFIX, STAMP
-from tidemill.state.mirror import Index
 from tidemill.state.values import MessageLetter, PatchLetter, RecordLetter
 from tidemill.stores import Cells
 
@@ -109,7 +109,8 @@ class Erasure:
     def _clean_mirror(self, writer: Writer, source: SourceSchema, rows: Rows) -> None:
         """Leave each row only the cells that count, and those only their declared fields."""
         state, floor = self._state, self._state.floors()[source.name]
-        void, again = {}, []
+        void, again, ticket = {}, [], state.ticket()
+        rows = state.get(rows)  # after the ticket, as the key indexes need
         for row, cells in rows.items():
             counted = [s for s in accepted(cells, floor) if s >= floor_for(s, floor)]
             void[row] = cells.keys() - counted
@@ -118,7 +119,7 @@ class Erasure:
                 again.append(
                     Change(source.name, row[MIRROR.key], stamp[STAMP.version], cells[stamp], "")
                 )
-        state.delete({row: stamps for row, stamps in void.items() if stamps})
+        writer.mirror.remove(source.name, rows, void, ticket)
         if not source.is_event:
             writer.apply(again)
         if source.name in state.job.chains:  # which no dump will find again, to remove their rows

@@ -27,6 +27,7 @@ COUNTERS = {
     "alerts": ("alerts", "", "Alerts that were raised."),
     "sent": ("alerts_sent", "", "Alerts that a receiver took."),
     "rows sent": ("rows_sent", "", "Rows and deletes that a receiver took."),
+    "unchanged": ("unchanged_rows", "", "Changes that altered no declared field."),
     "sends failed": ("sends_failed", "", "Sends that a receiver refused."),
     "audited": ("audited_rows", "", "Rows that the audit compared with their database."),
     "drifted": ("drifted_rows", "", "Times that it found one to differ."),
@@ -79,6 +80,11 @@ def gauges(
     yield "workers", "Workers that are alive.", [({}, len(alive))]
     yield "rate", "Records a second.", [({"source": name}, s.rate) for name, s in sources]
     yield "lag_seconds", "A source's worst lag.", [({"source": n}, s.lag_s) for n, s in sources]
+    yield (
+        "rebuild_lag_seconds",
+        "The lag of rows that follow from a looked-up row.",
+        [({}, status.rebuild_lag_s)],
+    )
     yield "partition_lag_seconds", "How far the tables are behind a partition.", lags
     yield (
         "buffer_use",

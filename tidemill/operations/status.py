@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from itertools import islice
 
 import msgspec
+from msgspec.structs import replace
 
 from tidemill.core.meter import labelled
 from tidemill.model.change import position_of
@@ -16,9 +17,9 @@ from tidemill.runtime import widening
 from tidemill.runtime.watchdog import stalls
 from tidemill.state import clashes, drifts, dumps, guesses, outbox, owners
 from tidemill.state.cells import ABOVE_ALL
-from tidemill.state.fanouts import pending
+from tidemill.state.fanouts import Owed, pending
 from tidemill.state.heartbeat import DUMP, forget, heartbeats
-from tidemill.state.layout import DOUBT, STAMP, VERIFIED
+from tidemill.state.layout import DOUBT, OWED, STAMP, VERIFIED
 from tidemill.state.letters import DeadLetters
 from tidemill.state.state import State
 from tidemill.state.values import LOST_MS, Heartbeat, Place, Release, Revision, Stall, Verified
@@ -102,6 +103,9 @@ class Status(msgspec.Struct):
     workers: list[Process] = []
     partitions: list[Partition] = []
     lag_s: float | None = None
+    """Of the changes to roots and their children."""
+    rebuild_lag_s: float | None = None
+    """Of the rows that follow from a change to a looked-up row."""
     watermark: int | None = None
     held_by: str = ""
     sources: dict[str, SourceStatus] = {}
@@ -139,7 +143,8 @@ def read(state: State, max_lag_s: float) -> tuple[Status, list[Heartbeat]]:
     status.stalls = sorted(stalls(state), key=lambda stall: -stall.seconds)
     status.slowest_step = status.stalls[0].step if status.stalls else status.slowest_step
     status.dead_letters = _how_many(DeadLetters(state))
-    status.fanouts = len(pending(state))
+    status.fanouts = len(owed := pending(state))
+    status.rebuild_lag_s = _rebuild_lag_s(readers, owed.values())
     for name in job.receivers:
         if route := job.routes.get(name):
             has_worker = any(each.is_alive and route.id in each.routes for each in readers)
@@ -233,6 +238,13 @@ def _worker(heartbeat: Heartbeat) -> Process:
     )
 
 
+def _rebuild_lag_s(readers: list[Heartbeat], walks: Iterable[Owed]) -> float | None:
+    lags = [_worst(_partitions([replace(each, places=each.rebuilt) for each in readers]))]
+    since_ns = (int.from_bytes(min(owed)[OWED.since_ns]) for owed in walks)
+    lags += (max(0, now_ms() - each // 10**6) / 1e3 for each in since_ns)
+    return max((lag for lag in lags if lag is not None), default=None)
+
+
 def _partitions(readers: list[Heartbeat]) -> list[Partition]:
     def lag_s(heartbeat: Heartbeat, place: Place) -> float | None:
         is_fresh = place.written > now_ms() - FRESH_MS
@@ -299,6 +311,8 @@ def _work_problems(status: Status, max_lag_s: float) -> Iterable[str]:
     idle = not any(worker.state == "alive" for worker in status.workers)
     if (status.lag_s or 0) > max_lag_s:
         yield f"the stream is {status.lag_s:,.0f} s behind{', and no worker runs' * idle}"
+    elif (status.rebuild_lag_s or 0) > max_lag_s and not idle:
+        yield f"rows that follow from a looked-up row are {status.rebuild_lag_s:,.0f} s behind"
     if (dump := status.dump) and not (dump.is_running or dump.refusal):
         yield f"a {dump.command} stopped in its {dump.stage} pass: run it again"
     is_over = all(worker.state == "finished" for worker in status.workers)

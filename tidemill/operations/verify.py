@@ -142,6 +142,8 @@ class Verification:
         for _ in range(LOOKS):
             if wrong:
                 self._await_batches()
+                self._await_batches()  # those to which the first have left their rebuilds
+                self._await_fanouts()
                 wrong = _persisting(comparer, wrong)
         names = {each.name for each in wrong + failed}
         checks.forget(
@@ -161,7 +163,6 @@ class Verification:
                 log.warning("waiting up to %.0f s for a slow, or killed, stream's batch", left_s)
                 patience = math.inf
             waiting &= in_progress(state)
-        self._await_fanouts()
 
     def _await_fanouts(self) -> None:
         """Wait for those that are owed now, as long as some worker gets on with them."""

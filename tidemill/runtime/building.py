@@ -18,7 +18,7 @@ from tidemill.runtime.tasks import mend
 from tidemill.runtime.tasks.events import Expire, Fire, Redo
 from tidemill.runtime.tasks.ranges import Build, row_ranges
 from tidemill.runtime.tasks.task import Task
-from tidemill.state.layout import DOUBT, JOB
+from tidemill.state.layout import DOUBT, FORMAT_1_LINK, JOB, KEY_INDEX, LINK
 from tidemill.state.timers import oldest_timer
 from tidemill.state.values import EVERY_PART, Release
 from tidemill.state.watermarks import Watermarks
@@ -28,6 +28,10 @@ def build(dump: Dump, release: Release, mends: bool, loaded: Collection[str] = (
     """Build the parts that the release names. This dump has written the indexes of `loaded`."""
     job, counts, mended = dump.state.job, Counter[str](), set(loaded)
     parts = {part for part in job.fingerprints if {part, EVERY_PART} & {*release.building}}
+    is_whole = parts == job.fingerprints.keys()
+    refills = mends or release.is_stale or (is_whole and release.has_format_1_links)
+    if refills:
+        _fill_key_indexes(dump, [job.chains[root] for root in parts & job.chains.keys()])
     for level in job.levels:
         roots = [root for root in level if root in parts]
         chains = [job.chains[root] for root in roots]
@@ -51,11 +55,32 @@ def build(dump: Dump, release: Release, mends: bool, loaded: Collection[str] = (
         written = {step.table for chain in job.chains.values() for step in chain.steps}
         late = {f"{name}_late" for name in job.inputs} & job.tables.keys() - written - {*windowed}
         dump.do("mend", [mend.SweepLate(name, release.build_ticket) for name in sorted(late)])
-    if parts != job.fingerprints.keys():
+    if not is_whole:
         return counts
+    _sweep_sets(dump, release, refills)
     if mends:
         _end_doubt(dump, release.build_ticket)
     return counts + _expire(dump) if keeps(job) else counts
+
+
+def _fill_key_indexes(dump: Dump, chains: Iterable[Chain]) -> None:
+    """Earlier logic did not keep them. The build pass makes up for the roots missed until now."""
+    indexed = {source for source, _ in dump.state.job.key_indexes}
+    names = sorted({name for chain in chains for name in chain.sources & indexed})
+    dump.do("mend", [mend.FillKeyIndexes(n, *e) for n in names for e in dump.driver.ranges(n)])
+
+
+def _sweep_sets(dump: Dump, release: Release, has_refilled: bool) -> None:
+    """Every root has been built since the dump's ticket, and has renewed the links it needs."""
+    tasks, since = list[Task](), release.build_ticket
+    if release.has_format_1_links:
+        dump.update(lambda ours: replace(ours, has_format_1_links=False))
+    if has_refilled:
+        tasks += mend.SweepSets(KEY_INDEX.start, since), mend.SweepSets(FORMAT_1_LINK.start, None)
+    reads = (read for chain in dump.state.job.chains.values() for read in chain.reads)
+    if dump.before and (has_refilled or any(read.needs_links for read in reads)):
+        tasks.append(mend.SweepSets(LINK.start, since))
+    dump.do("prune", tasks)
 
 
 def _mend_sources(dump: Dump, names: list[str], since: int) -> None:

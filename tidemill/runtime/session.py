@@ -11,7 +11,7 @@ from typing import Self
 import msgspec
 
 from tidemill.core.feed import Input
-from tidemill.core.writer import Writer
+from tidemill.core.writer import Role, Writer
 from tidemill.model.errors import Stopped, StoreError
 from tidemill.model.job import Job
 from tidemill.model.settings import Tuning
@@ -42,7 +42,9 @@ Building = Build | Redo | Fire | Expire | Prune | Recascade
 Mending = (
     mend.CopyLayer
     | mend.FillIndex
+    | mend.FillKeyIndexes
     | mend.SweepIndex
+    | mend.SweepSets
     | mend.SweepRows
     | mend.ClearMembers
     | mend.SweepGroups
@@ -70,13 +72,11 @@ class Session:
         self.tuning = Tuning(**work.tuning)
         self._stack = ExitStack()
         self.store = self._stack.enter_context(open_store(work.store))
-        self.writer = self._stack.enter_context(
-            closing(
-                Writer(
-                    self.job, self.store, self.tuning, quiet_until=work.quiet_until, is_dump=True
-                )
-            )
+        role: Role = "stream" if work.stage == "stream" else "dump"  # a worker's helper has one
+        self.writer = Writer(
+            self.job, self.store, self.tuning, quiet_until=work.quiet_until, role=role
         )
+        self._stack.callback(self.writer.close)
         state = State(self.job, self.store)
         self._status = TaskStatus(state, work.attempt, work.run)
         watchdog = self._stack.enter_context(closing(Watchdog(state, self.tuning.stall_s)))

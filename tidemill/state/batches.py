@@ -18,9 +18,15 @@ class BatchMarker:
 
     @contextmanager
     def in_progress(self) -> Iterator[None]:
+        self.begin()
+        yield
+        self.end()
+
+    def begin(self) -> None:
         self._row = self._row or BATCH.join(uuid.uuid4().hex)
         self._state.save(BATCH, {self._row: b"%.6f" % time.time()})
-        yield
+
+    def end(self) -> None:
         self._state.save(BATCH, {self._row: b""})
 
     def close(self) -> None:

@@ -30,14 +30,13 @@ def token_row(row: bytes) -> bytes:
     return _token_rows(row[PREFIX])[zlib.crc32(row) % BUCKETS]
 
 
-def renew_tokens(state: State, rows: Iterable[bytes]) -> bytes:
-    """Return the new token. It is a ticket, so that a bucket never has the same one again."""
-    if not (buckets := set(map(token_row, rows))):
-        return b""
-    ticket = state.ticket()
-    cells = {TOKEN.cell.name: b"%d" % ticket}
-    state.store.replace(state.table, dict.fromkeys(buckets, cells), ticket)
-    return b"%d" % ticket
+def renew_tokens(state: State, rows: Iterable[bytes], ticket: int) -> bytes:
+    """Return the new token. It is a new ticket, so that a bucket never has the same one again."""
+    token = b"%d" % ticket
+    if buckets := set(map(token_row, rows)):
+        cells = {TOKEN.cell.name: token}
+        state.store.overwrite(state.table, dict.fromkeys(buckets, cells), ticket)
+    return token
 
 
 class Cache:

@@ -1,20 +1,24 @@
 """A change that reaches very many roots leaves a task in the store, and the stream goes on.
 
-A link's row has a cell for each walk over its roots that is owed. A walk that has begun is
+A set's row has a cell for each walk over its members that is owed. A walk that has begun is
 finished, so that a row which keeps changing cannot starve the last roots. One new walk then serves
 all that were asked for meanwhile.
 """
 
+import hashlib
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping
 
 import msgspec
 
+from tidemill.model.records import pack
 from tidemill.state.heartbeat import peers
 from tidemill.state.layout import FANOUT, OWED
+from tidemill.state.mirror import Mirror
 from tidemill.state.state import State
 from tidemill.state.values import FanOut
+from tidemill.state.walks import Cause, Detour, Walk, read_sets
 
 PAGE_ROWS = 250
 """Small, so that other changes never wait long for the store."""
@@ -24,7 +28,7 @@ STUCK_S = 10
 """A walk that has not moved for this long is anyone's, even if its worker has a heartbeat."""
 
 Owed = dict[bytes, FanOut]
-"""The walks over one link, by their cells' names."""
+"""The walks over one set, by their cells' names."""
 
 
 def pending(state: State) -> dict[bytes, Owed]:
@@ -48,17 +52,24 @@ class FanOuts:
     def __init__(
         self, state: State, build: Callable[[str, Mapping[bytes, str]], None], worker: str = ""
     ) -> None:
-        self._state, self._build, self._worker = state, build, worker
+        self._state, self._mirror, self._build, self._worker = state, Mirror(state), build, worker
         self.added = 0
 
-    def add(self, link: bytes, source: str, place: str) -> None:
-        self._save(FANOUT.join(link), _new_name(), FanOut(source, place, b"", b"", 0))
-        self.added += 1
+    def add(self, source: str, detours: Iterable[Detour], since_ns: bytes = b"") -> None:
+        """Leave sets for later. Those that a fan-out comes to have been owed since it was."""
+        name, rows = OWED.join(since_ns or time.time_ns(), os.urandom(8)), {}
+        for set_key, way, place in detours:
+            owed = FanOut(source, place, b"", self._worker.encode(), time.time(), [], set_key, way)
+            walk = hashlib.sha256(pack((source, set_key, way))).digest()[:16]
+            rows[FANOUT.join(walk)] = {name: FANOUT.cell.encode(owed)}
+        if rows:
+            self._state.put(rows)
+            self.added += len(rows)
 
     def add_roots(self, source: str, roots: Iterable[bytes]) -> None:
         """Have these roots built again, by whichever worker gets to them."""
-        owed = FanOut(source, "", b"", b"", 0, list(roots))
-        self._state.put({FANOUT.join(os.urandom(8)): {_new_name(): FANOUT.cell.encode(owed)}})
+        owed, name = FanOut(source, "", b"", b"", 0, list(roots)), OWED.join(time.time_ns(), 0)
+        self._state.put({FANOUT.join(os.urandom(8)): {name: FANOUT.cell.encode(owed)}})
         self.added += 1
 
     def advance(self, rows: int = PAGE_ROWS) -> bool:
@@ -71,10 +82,15 @@ class FanOuts:
         return found
 
     def finish(self, rows: int) -> None:
-        """Do all that is owed now, whoever else is on it."""
-        for row, owed in pending(self._state).items():
-            while owed:
-                self._step(row, owed, rows)
+        """Do all that is owed now, whoever else is on it, and the fan-outs that this leaves."""
+        chains = self._state.job.chains.values()
+        longest = max((len(read.way or ()) for c in chains for read in c.reads), default=0)
+        for _ in range(max(1, longest) * len(self._state.job.levels)):
+            if not (walks := pending(self._state)):
+                return
+            for row, owed in walks.items():
+                while owed:
+                    self._step(row, owed, rows)
 
     def _step(self, row: bytes, owed: Owed, rows: int) -> None:
         state = self._state
@@ -82,14 +98,17 @@ class FanOuts:
         if not current.cursor:
             # A new name, or another worker's cursor could stand for changes that it came before.
             done, name = list(owed), OWED.join(name[OWED.since_ns], os.urandom(8))
-        found = state.store.members(state.sets, [row[FANOUT.link]], rows, current.cursor)
-        roots = current.roots or [root for _, members in found for root in members]
+        found = read_sets(state, [current.set_key or row[FANOUT.walk]], rows, current.cursor)
+        keys = current.roots or [key for _, members in found for key in members]
         if current.source in state.job.chains:
-            self._build(current.source, dict.fromkeys(roots, current.place))
-        if current.roots or len(roots) < rows:
+            walk, cause = Walk(state, self._mirror, rows), Cause(b"", current.place)
+            roots = dict(walk.from_keys(dict.fromkeys(keys, cause), current.way))
+            self.add(current.source, walk.left_out, name[OWED.since_ns])
+            self._build(current.source, roots)
+        if current.roots or len(keys) < rows:
             done.append(name)
         else:
-            owed[name] = self._save(row, name, msgspec.structs.replace(current, cursor=roots[-1]))
+            owed[name] = self._save(row, name, msgspec.structs.replace(current, cursor=keys[-1]))
         if done:
             state.delete({row: done})
         for each in done:
@@ -103,7 +122,3 @@ class FanOuts:
 
 def _next(owed: Owed) -> bytes:
     return max(owed, key=lambda name: owed[name].cursor)
-
-
-def _new_name() -> bytes:
-    return OWED.join(time.time_ns(), os.urandom(8))

@@ -1,7 +1,7 @@
-"""Format 1 kept the parts of a release in cells of their own. All else is as in format 2.
+"""Format 1 kept the parts of a release in cells of their own. It had links, and no key indexes.
 
-Such a store is read as it is. The first change to its release writes that as one cell, and so
-upgrades it.
+Such a store is read as it is. The first change to its release writes that as one cell, and the
+first dump of the whole job puts key indexes in the place of its links.
 """
 
 import msgspec
@@ -40,6 +40,7 @@ def release(cells: Cells, reader: Job) -> Release | None:
         snapshots={"": SNAPSHOT.numbered(job.epoch).of(cells) or SnapshotMark()},
         unfinished=unfinished,
         is_replaying=unfinished == "full",
+        has_format_1_links=True,
         has_archive=DUMP.name in cells,  # which each dump has left empty
         horizons={n[HORIZON.name].decode(): int.from_bytes(n[HORIZON.time]) for n in horizons},
     )

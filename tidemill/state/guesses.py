@@ -15,6 +15,10 @@ def note(state: State, source: str, rows: Iterable[bytes]) -> None:
     state.save(GUESS, {GUESS.join(row): source for row in rows})
 
 
+def noted(state: State, rows: Iterable[bytes]) -> set[bytes]:
+    return {note.removeprefix(GUESS.start) for note in state.get(list(map(GUESS.join, rows)))}
+
+
 def problems(state: State) -> Iterator[str]:
     for _, source, row, fields in _looks(state):
         if source in state.job.sources and (

@@ -112,8 +112,8 @@ LATEST = Keyspace[bytes](b"latest")
 """An empty cell for each step of time (8) in which some event arrived."""
 RECENT = Keyspace[bytes](b"recent/", table=REST)
 """An empty `DATED` cell for each of the table's newest rows."""
-FANOUT = Keyspace(b"f/", Cell(b"", FanOut, msgspec.msgpack), link=REST)
-"""A cell for each walk over the link's roots that is `OWED`."""
+FANOUT = Keyspace(b"f/", Cell(b"", FanOut, msgspec.msgpack), walk=REST)
+"""A cell for each time that this walk is `OWED`. Format 1 named a walk by its link."""
 LETTER = Keyspace(b"dead/", Cell[Letter](b"letter", LETTERS, msgspec.msgpack), id=REST)
 """A dead letter."""
 HEARTBEAT = Keyspace(b"pulse/", Cell(b"pulse", Heartbeat), worker=REST)
@@ -198,8 +198,12 @@ SLOT = Cell(b"slot:", str)
 
 # The sets table.
 
-LINK = Keyspace[bytes](b"l", root_and_read=HASH, key=REST)
-"""The roots that have looked this key up."""
+KEY_INDEX = Keyspace[bytes](b"i", source_and_fields=HASH, value=REST)
+"""The keys of the source's rows that have this value in those fields, each under a ticket."""
+LINK = Keyspace[bytes](b"r", root_and_read=HASH, key=REST)
+"""The roots that have asked for this key by a computed value, each under its build's ticket."""
+FORMAT_1_LINK = Keyspace[bytes](b"l", root_and_read=HASH, key=REST)
+"""The same for every read, and without tickets, until a dump has filled the key indexes."""
 SAMPLE = Keyspace[bytes](b"", mirror_or_index=6)
 """About one in a thousand of its keys, by which a dump splits it into ranges."""
 

@@ -7,16 +7,14 @@ key and stamp. All writes are blind, and commute.
 
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import pairwise, product
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from itertools import pairwise
 
 import msgspec
 
-from tidemill.model.change import PARTIAL, Change
-from tidemill.model.errors import InputError
-from tidemill.model.records import Key, pack
-from tidemill.state.cells import accepted, fields_of, in_use
+from tidemill.model.change import Change
+from tidemill.state.cells import accepted, in_use
+from tidemill.state.indexes import Index, KeyIndexes
 from tidemill.state.layout import CHILD, INDEX, MIRROR, PREFIX
 from tidemill.state.state import Garbage, State
 from tidemill.stores import Cells
@@ -25,32 +23,11 @@ ROWS_PER_CUT = 1024
 HELD_BYTES = 16 << 20
 COPIES_AT_ONCE = 25_000
 
+Parent = tuple[str, tuple[str, ...], bytes, bytes]
+"""An index's source and fields, a parent, and the key of a child that names it."""
+
 _pack = msgspec.msgpack.Encoder().encode
 _unpack_copy = msgspec.msgpack.Decoder(tuple[bytes, bytes, bytes]).decode
-
-
-class Index:
-    """Finds a source's rows by the fields that name their parent."""
-
-    def __init__(self, source: str, key: Key) -> None:
-        self.key = key
-        self.prefix = INDEX.join((source, *key.fields))
-
-    def parent(self, value: bytes) -> bytes | None:
-        try:
-            return self.key.of(fields_of(value))
-        except InputError:
-            return None
-
-    def parents(self, cells: Cells) -> set[bytes]:
-        """Return each parent that any of a row's versions names, or could in another order."""
-        values, fields = [value for value in cells.values() if value], self.key.fields
-        if PARTIAL in [value[:1] for value in values]:
-            named = product(
-                *({fields_of(value).get(field) for value in values} for field in fields)
-            )
-            values = [pack(dict(zip(fields, each, strict=True))) for each in named]
-        return set(filter(None, map(self.parent, values)))
 
 
 class Mirror:
@@ -65,16 +42,20 @@ class Mirror:
         self.prefixes = {name: MIRROR.join(name) for name in state.job.sources}
         self.indexes: dict[str, dict[tuple[str, ...], Index]] = {name: {} for name in self.prefixes}
         for source, fields in state.job.indexes:
-            key = Key(fields, state.job.sources[source].types)
-            self.indexes[source][fields] = Index(source, key)
+            self.indexes[source][fields] = Index(INDEX, state.job, source, fields)
+        self.key_indexes = KeyIndexes(state)
 
-    def write(self, changes: Iterable[Change], generation: bytes) -> dict[bytes, Change]:
-        """Write collapsed changes, and return the newest by its row's key."""
+    def write(
+        self, changes: Iterable[Change], generation: bytes, guards: Mapping[bytes, Cells] = {}
+    ) -> dict[bytes, Change]:
+        """Write collapsed changes, each row's with its guards. Return the newest by its row."""
         latest: dict[bytes, Change] = {}
         rows: dict[bytes, Cells] = defaultdict(dict)
         for change in changes:
             latest[row := self.prefixes[change.source] + change.key] = change
             rows[row][generation + change.version] = change.value
+        for row, cells in guards.items():
+            rows[row] = cells | rows[row]
         self._put(rows)
         return latest
 
@@ -88,6 +69,9 @@ class Mirror:
         start, copies = self.prefixes[source], list[bytes]()
         for values in pages:
             self._put({start + key: {stamp: value} for key, value in values.items()})
+            if source in self.key_indexes.of:
+                rows = ((key, {stamp: value}) for key, value in values.items())
+                self.key_indexes.enter(source, rows, self._state.ticket())
             for index in self.indexes[source].values():
                 copies += (
                     _pack((index.prefix + parent, key, value))
@@ -101,16 +85,18 @@ class Mirror:
         self._put_copies(copies, stamp)
 
     def index(
-        self, rows: Iterable[tuple[str, bytes, Cells]], floors: Mapping[str, bytes]
-    ) -> tuple[Garbage, dict[Any, bytes]]:
+        self, rows: Iterable[tuple[str, bytes, Cells]], floors: Mapping[str, bytes], ticket: int = 0
+    ) -> tuple[Garbage, list[Parent]]:
         """Copy each (source, key, cells) under every parent that it names, or has named.
 
-        Returns the cells that are now outdated, and a child for each (source, fields, parent).
+        Given a ticket from before the cells were read, it brings the key indexes up to date too.
+        Returns the cells that are now outdated, and each parent with each of its children.
         """
         copies: dict[bytes, Cells] = defaultdict(dict)
         garbage: Garbage = defaultdict(list)
-        touched = {}
+        touched: list[Parent] = []
         moved: dict[bytes, dict[bytes, bytes]] = defaultdict(dict)
+        keyed: dict[str, list[tuple[bytes, Cells, Cells]]] = defaultdict(list)
         for source, key, cells in rows:
             needed, older = list(cells), {}
             if len(cells) > 1:
@@ -119,6 +105,8 @@ class Mirror:
                 older = {stamp: cells[stamp] for stamp in cells if stamp not in needed}
             if older:
                 garbage[self.prefixes[source] + key] = list(older)
+            if ticket and source in self.key_indexes.of:
+                keyed[source].append((key, cells, {stamp: cells[stamp] for stamp in needed}))
             for fields, index in self.indexes[source].items():
                 parents = index.parents(cells)
                 has_moved = older and (len(parents) > 1 or not index.parents(older))
@@ -129,13 +117,32 @@ class Mirror:
                         moved[row][key] = min(needed)
                     if older:
                         garbage[row] += [key + stamp for stamp in older]
-                    touched[source, fields, parent] = key
+                    touched.append((source, fields, parent, key))
         self._put(copies)
+        for source, found in keyed.items():
+            self.key_indexes.enter(source, ((key, needed) for key, _, needed in found), ticket)
+            self.key_indexes.withdraw(source, found, ticket)
         # A child leaves a copy under its old parent, which the mirror has forgotten if it returns.
         for row, cells in self._state.get(moved).items() if moved else ():
             left = {n for n in cells if n[CHILD.stamp] < moved[row].get(n[CHILD.key], b"")}
             garbage[row] = list(left.union(garbage[row]).intersection(cells))
         return garbage, touched
+
+    def remove(
+        self,
+        source: str,
+        rows: Mapping[bytes, Cells],
+        stamps: Mapping[bytes, Collection[bytes]],
+        ticket: int,
+    ) -> None:
+        """Delete some cells of mirror rows, which were read after the ticket was taken."""
+        stamps = {row: gone for row, gone in stamps.items() if gone}
+        left = (
+            (row[MIRROR.key], rows[row], {s: v for s, v in rows[row].items() if s not in gone})
+            for row, gone in stamps.items()
+        )
+        self.key_indexes.withdraw(source, left, ticket)
+        self._state.delete(stamps)
 
     def ranges(self, prefix: bytes, rows: int) -> list[tuple[bytes, bytes]]:
         """Split the keys that begin with a prefix into ranges of about this many rows."""

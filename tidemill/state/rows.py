@@ -16,6 +16,7 @@ from tidemill.model.records import Key, Record, Schema, convert
 from tidemill.model.schemas import ENTRIES, Table
 from tidemill.model.types import TYPES, Type, to_json
 from tidemill.state.state import State
+from tidemill.state.values import Release
 from tidemill.stores import Cells, Store
 
 JSON_CELL = b"json"
@@ -161,6 +162,16 @@ class RowCodec:
         # Unlike input, a step's text in a json field is a JSON string.
         kind = self.table.types[name]
         return value if kind is JSON else convert(name, kind, value)
+
+
+def full_width(table: Table, release: Release) -> int:
+    """Return how many cells a row has that leaves room for no other, or 0 if none is sure to."""
+    if table.entry or release.stale or release.building or release.has_format_1_links:
+        return 0
+    for earlier in release.earlier_shapes.get(table.name, ()):  # a root that fails keeps its row
+        if earlier.layout != table.layout or not earlier.fields.keys() <= table.types.keys():
+            return 0
+    return 1 if table.layout == "json" else len(table.types)
 
 
 def split_key(text: bytes) -> list[bytes]:

@@ -16,6 +16,7 @@ from tidemill.model.job import Widening
 from tidemill.model.schemas import SourceSchema
 from tidemill.model.times import now_ms
 from tidemill.model.upstreams import Upstream
+from tidemill.model.wiring import Way
 
 EVERY_PART = "*"
 """Among the parts of a job, it stands for all of them."""
@@ -204,6 +205,8 @@ class Release(msgspec.Struct, frozen=True):
     """By source of events, or `table NAME`, the time before which its rows have expired."""
     withdrawn: dict[str, int] = {}
     """The highest horizons that were taken back. Rows below them may have lost their events."""
+    has_format_1_links: bool = False
+    """The key indexes are incomplete, so builds keep a link for every read, as format 1 did."""
 
     def snapshot(self, upstream: str) -> SnapshotMark:
         return self.snapshots.get(upstream) or SnapshotMark()
@@ -347,6 +350,9 @@ class Heartbeat(msgspec.Struct):
     upstream: str = ""
     sources: list[str] = []
     places: dict[str, Place] = {}
+    """Of the direct changes."""
+    rebuilt: dict[str, Place] = {}
+    """Of the rebuilds that changes to looked-up rows cause, but for stored fan-outs."""
     version: str = ""
     """The id of the revision that it runs. Empty if it cannot switch to another."""
     answers: dict[str, str] = {}
@@ -394,17 +400,20 @@ class Entry(msgspec.Struct, frozen=True):
 
 
 class FanOut(msgspec.Struct, frozen=True):
-    """A walk over all the roots that are linked to one row."""
+    """A walk over a large set, on the way from a change to its roots."""
 
     source: str
     place: str
     cursor: bytes
-    """The roots up to this one are built."""
+    """The members up to this one are done."""
     owner: bytes
     """The id of the worker that is on it. Any other may take it once that one has gone."""
     touched: float
     roots: list[bytes] = []
-    """If given, these stand in for a link's."""
+    """If given, these stand in for the set."""
+    set_key: bytes = b""
+    way: Way = ()
+    """What leads on from the set's members to the roots."""
 
 
 class Alert(msgspec.Struct, frozen=True):

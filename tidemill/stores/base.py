@@ -5,6 +5,7 @@ from typing import Self
 from tidemill.model.errors import TidemillError
 
 Cells = dict[bytes, bytes]
+Sets = Mapping[bytes, Collection[bytes]]
 MAX_TICKET_LAG_MS = 1000
 
 
@@ -12,8 +13,9 @@ class Store(ABC):
     """Sorted tables of rows of cells: what HBase offers, and no more.
 
     Every call is safe to repeat and to make from several threads and processes. A call returns
-    once others can see its effect; a row is atomic, a batch is not. A table appears when it is
-    first written. It holds sets or rows. A row is set by `put` and `delete`, or by `replace`.
+    once others can see its effect; a row of up to a megabyte is atomic, a batch is not. A table
+    appears when it is first written. It holds sets or rows. A row is set by `put` and `delete`, or
+    by `replace`.
     """
 
     location: str
@@ -50,7 +52,7 @@ class Store(ABC):
         """
 
     @abstractmethod
-    def add(self, table: str, sets: Mapping[bytes, Collection[bytes]]) -> None:
+    def add(self, table: str, sets: Sets) -> None:
         """Add members, none of them empty, to sets of any size."""
 
     @abstractmethod
@@ -58,6 +60,30 @@ class Store(ABC):
         self, table: str, keys: Collection[bytes], limit: int, after: bytes = b""
     ) -> Iterator[tuple[bytes, list[bytes]]]:
         """Yield each set's key with its first `limit` members above `after`, if it has any."""
+
+    def enter(self, table: str, sets: Sets, ticket: int) -> None:
+        """As `add`, for sets that can shrink. No member is the beginning of another.
+
+        Override this and the next three together. Without them such sets only grow, which costs
+        needless builds and never a wrong row.
+        """
+        self.add(table, sets)
+
+    def entries(
+        self, table: str, keys: Collection[bytes], limit: int, after: bytes = b""
+    ) -> Iterator[tuple[bytes, list[bytes]]]:
+        """As `members`, for sets that `enter` wrote."""
+        return self.members(table, keys, limit, after)
+
+    def withdraw(self, table: str, sets: Sets, ticket: int) -> None:  # noqa: B027
+        """Remove these members, unless they were entered under this ticket or a higher one."""
+
+    def sweep(self, table: str, prefix: bytes, ticket: int | None) -> None:  # noqa: B027
+        """Withdraw every member of the sets with a prefix. Sets that `add` wrote take None."""
+
+    def overwrite(self, table: str, rows: Mapping[bytes, Cells], ticket: int) -> None:
+        """As `replace`, where no row can have a cell but these. A store may then do less."""
+        self.replace(table, rows, ticket)
 
     def swap(self, table: str, key: bytes, name: bytes, old: bytes | None, new: bytes) -> bool:
         """Write one cell if it still holds `old`, or is missing if that is None. Say if it did.

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from tidemill.stores.base import Cells, Store
+from tidemill.stores.base import Cells, Sets, Store
 from tidemill.stores.database import Database
 
 T = TypeVar("T")
@@ -21,6 +21,9 @@ _pack = msgspec.msgpack.Encoder().encode
 _unpack = msgspec.msgpack.Decoder(tuple[int, Cells]).decode
 _head = msgspec.msgpack.Decoder(tuple[int, msgspec.Raw]).decode
 
+# An entry is its member and then its ticket.
+TICKET_BYTES = 8
+MEMBER, TICKET = slice(-TICKET_BYTES), slice(-TICKET_BYTES, None)
 
 _databases: dict[Path, Database] = {}
 _databases_lock = threading.Lock()
@@ -109,7 +112,7 @@ class EmbeddedStore(Store):
         found = self._read(table, lambda cursor: cursor.get(b"ticket"))
         return _head(found)[0] if found else 0
 
-    def add(self, table: str, sets: Mapping[bytes, Collection[bytes]]) -> None:
+    def add(self, table: str, sets: Sets) -> None:
         pairs = [(key, member) for key in sorted(sets) for member in sets[key]]
         # Without dupdata a known member is left alone, so its page is not written again.
         self._write(table, lambda cursor: cursor.putmulti(pairs, dupdata=False), pairs, sets=True)
@@ -124,6 +127,46 @@ class EmbeddedStore(Store):
         for key in keys:
             if members := self._read(table, partial(read, key), sets=True):
                 yield key, members
+
+    def enter(self, table: str, sets: Sets, ticket: int) -> None:
+        ending = ticket.to_bytes(TICKET_BYTES)
+        pairs = [(key, member + ending) for key in sorted(sets) for member in sorted(sets[key])]
+
+        def write(cursor: Any) -> None:
+            later = _withdraw(cursor, sets, ending)
+            new = [(key, entry) for key, entry in pairs if (key, entry[MEMBER]) not in later]
+            cursor.putmulti(new)
+
+        self._write(table, write, pairs, sets=True)
+
+    def entries(
+        self, table: str, keys: Collection[bytes], limit: int, after: bytes = b""
+    ) -> Iterator[tuple[bytes, list[bytes]]]:
+        for key, found in self.members(table, keys, limit, after and after + b"\xff"):
+            yield key, [entry[MEMBER] for entry in found]
+
+    def withdraw(self, table: str, sets: Sets, ticket: int) -> None:
+        ending = ticket.to_bytes(TICKET_BYTES)
+        self._write(table, lambda cursor: _withdraw(cursor, sets, ending), sets, sets=True)
+
+    def sweep(self, table: str, prefix: bytes, ticket: int | None) -> None:
+        ending = ticket and ticket.to_bytes(TICKET_BYTES)
+
+        def sweep_some(key: bytes, entry: bytes, cursor: Any) -> tuple[bytes, bytes] | None:
+            is_found = entry and cursor.set_range_dup(key, entry + b"\0")
+            if not (is_found or cursor.set_range(key + b"\0" if entry else key)):
+                return None
+            page = [
+                pair for pair in islice(cursor, COMPACTED_AT_ONCE) if pair[0].startswith(prefix)
+            ]
+            for key, entry in page:
+                if (not ending or entry[TICKET] < ending) and cursor.set_key_dup(key, entry):
+                    cursor.delete()
+            return page[-1] if len(page) == COMPACTED_AT_ONCE else None
+
+        last: tuple[bytes, bytes] | None = prefix, b""
+        while last:
+            last = self._database.run(table, partial(sweep_some, *last), write=True, sets=True)
 
     def set_keys(self, table: str) -> Iterator[bytes]:
         def read(start: bytes, cursor: Any) -> list[bytes]:
@@ -179,3 +222,16 @@ class EmbeddedStore(Store):
     ) -> None:
         if work:
             self._database.run(table, action, write=True, sets=sets)
+
+
+def _withdraw(cursor: Any, sets: Sets, ticket: bytes) -> set[tuple[bytes, bytes]]:
+    """Return each (key, member) that stays, since its ticket is not below this one."""
+    later = set()
+    for key in filter(cursor.set_key, sorted(sets)):
+        for member in sets[key]:
+            if cursor.set_range_dup(key, member) and (entry := cursor.value())[MEMBER] == member:
+                if entry[TICKET] < ticket:
+                    cursor.delete()
+                else:
+                    later.add((key, member))
+    return later

@@ -9,10 +9,11 @@ from functools import partial
 from typing import Any
 
 import happybase
+from happybase.util import bytes_increment
 from Hbase_thrift import AlreadyExists, BatchMutation, Mutation, TScan  # made by happybase
 
 from tidemill.model.errors import StoreError
-from tidemill.stores.base import MAX_TICKET_LAG_MS, Cells, Store
+from tidemill.stores.base import MAX_TICKET_LAG_MS, Cells, Sets, Store
 from tidemill.stores.gateway import Gateway
 
 FAMILY = b"d"
@@ -20,10 +21,14 @@ COLUMN = b"d:"
 FAMILY_OPTIONS = {"max_versions": 1, "bloom_filter_type": "ROW", "block_cache_enabled": True}
 ROWS_PER_CALL = 2000
 BYTES_PER_CALL = 1 << 20  # a framed gateway refuses 2 MB
+CELL_BYTES = 32  # what Thrift puts around a name and a value
 MEMBERS_PER_CALL = 10_000
 # A get returns a row whole, however wide. So one member in this many also marks its set with the
 # empty qualifier: a large set is all but sure to be marked, and marked sets are read in pages.
 MEMBERS_PER_MARK = 1024
+
+RowChange = tuple[bytes, list[Any], int]
+"""A row's key, its mutations, and their rough size."""
 
 
 class HBaseStore(Store):
@@ -44,17 +49,15 @@ class HBaseStore(Store):
         self._put(table, rows, None)
 
     def delete(self, table: str, rows: Mapping[bytes, Collection[bytes]]) -> None:
-        deletes = (
-            (key, [Mutation(True, COLUMN + name) for name in names], 64 * len(names))
-            for key, names in rows.items()
-        )
-        self._mutate(table, deletes, None)
+        self._delete(table, rows, None)
 
     def replace(self, table: str, rows: Mapping[bytes, Cells], ticket: int) -> None:
         # Put first, so that a live row never vanishes. A delete at the ticket would hide the put.
         self._put(table, rows, ticket)
-        everything = [Mutation(True, FAMILY)]
-        self._mutate(table, ((key, everything, 0) for key in rows), ticket - 1)
+        self._clear(table, rows, ticket - 1)
+
+    def overwrite(self, table: str, rows: Mapping[bytes, Cells], ticket: int) -> None:
+        self._put(table, rows, ticket)
 
     def ticket(self, table: str) -> int:
         def take(connection: happybase.Connection) -> int:
@@ -87,12 +90,17 @@ class HBaseStore(Store):
     def last_ticket(self, table: str) -> int:
         return int.from_bytes(self.get(table, [b"ticket"]).get(b"ticket", {}).get(b"n", b""))
 
-    def add(self, table: str, sets: Mapping[bytes, Collection[bytes]]) -> None:
-        rows = {key: dict.fromkeys(members, b"") for key, members in sets.items()}
-        for cells in rows.values():
-            if any(zlib.crc32(member) % MEMBERS_PER_MARK == 0 for member in cells):
-                cells[b""] = b""
-        self.put(table, rows)
+    def add(self, table: str, sets: Sets) -> None:
+        self._put(table, _marked(sets), None)
+
+    def enter(self, table: str, sets: Sets, ticket: int) -> None:
+        self._put(table, _marked(sets), ticket)
+
+    def withdraw(self, table: str, sets: Sets, ticket: int) -> None:
+        self._delete(table, sets, ticket - 1)
+
+    def sweep(self, table: str, prefix: bytes, ticket: int | None) -> None:
+        self._clear(table, self._keys(table, prefix), ticket and ticket - 1)
 
     def members(
         self, table: str, keys: Collection[bytes], limit: int, after: bytes = b""
@@ -108,10 +116,7 @@ class HBaseStore(Store):
                 yield key, members
 
     def set_keys(self, table: str) -> Iterator[bytes]:
-        start, first_cells = b"", b"FirstKeyOnlyFilter()"
-        while rows := self._scan(table, TScan(start, caching=1000, filterString=first_cells), 1000):
-            yield from rows
-            start = max(rows) + b"\0"
+        return self._keys(table, b"")
 
     def drop(self, table: str, holds_sets: bool = False) -> None:
         def delete(connection: happybase.Connection) -> None:
@@ -126,6 +131,12 @@ class HBaseStore(Store):
 
     def close(self) -> None:
         self._gateway.close()
+
+    def _keys(self, table: str, prefix: bytes) -> Iterator[bytes]:
+        start, stop, only = prefix, bytes_increment(prefix), b"FirstKeyOnlyFilter()"
+        while rows := self._scan(table, TScan(start, stop, caching=1000, filterString=only), 1000):
+            yield from rows
+            start = max(rows) + b"\0"
 
     def _wide_row(self, table: str, key: bytes, limit: int, after: bytes) -> list[bytes]:
         members: list[bytes] = []
@@ -184,16 +195,29 @@ class HBaseStore(Store):
             (
                 key,
                 [Mutation(False, COLUMN + name, value) for name, value in cells.items()],
-                sum(map(len, cells.values())) + 64 * len(cells),
+                sum(map(len, cells.values())) + sum(map(len, cells)) + CELL_BYTES * len(cells),
             )
             for key, cells in rows.items()
         )
         self._mutate(table, puts, timestamp)
 
-    def _mutate(
-        self, table: str, rows: Iterable[tuple[bytes, list[Any], int]], timestamp: int | None
-    ) -> None:
-        """Send each (key, mutations, rough size), in calls of bounded size."""
+    def _delete(self, table: str, rows: Sets, timestamp: int | None) -> None:
+        deletes = (
+            (
+                key,
+                [Mutation(True, COLUMN + name) for name in names],
+                sum(map(len, names)) + CELL_BYTES * len(names),
+            )
+            for key, names in rows.items()
+        )
+        self._mutate(table, deletes, timestamp)
+
+    def _clear(self, table: str, keys: Iterable[bytes], timestamp: int | None) -> None:
+        everything = [Mutation(True, FAMILY)]
+        self._mutate(table, ((key, everything, CELL_BYTES) for key in keys), timestamp)
+
+    def _mutate(self, table: str, rows: Iterable[RowChange], timestamp: int | None) -> None:
+        """Send them in calls of bounded size."""
 
         def send(connection: happybase.Connection) -> None:
             name = connection.table(table).name
@@ -204,7 +228,7 @@ class HBaseStore(Store):
 
         batch: list[Any] = []
         waiting = 0
-        for key, mutations, size in rows:
+        for key, mutations, size in _narrowed(rows):
             if mutations:
                 self._create(table)
                 if batch and (waiting + size > BYTES_PER_CALL or len(batch) == ROWS_PER_CALL):
@@ -235,3 +259,26 @@ class HBaseStore(Store):
         if table not in self._existing:
             self._gateway.call(create)
             self._existing.add(table)
+
+
+def _marked(sets: Sets) -> dict[bytes, Cells]:
+    rows = {key: dict.fromkeys(members, b"") for key, members in sets.items()}
+    for cells in rows.values():
+        if any(zlib.crc32(member) % MEMBERS_PER_MARK == 0 for member in cells):
+            cells[b""] = b""
+    return rows
+
+
+def _narrowed(rows: Iterable[RowChange]) -> Iterator[RowChange]:
+    """Split each row that is too wide for one call. Its cells keep their order."""
+    for key, mutations, size in rows:
+        if size > BYTES_PER_CALL:
+            cells, mutations, size = mutations, [], 0
+            for cell in cells:
+                more = len(cell.column) + len(cell.value or b"") + CELL_BYTES
+                if mutations and size + more > BYTES_PER_CALL:
+                    yield key, mutations, size
+                    mutations, size = [], 0
+                mutations.append(cell)
+                size += more
+        yield key, mutations, size

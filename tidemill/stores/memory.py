@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 
-from tidemill.stores.base import Cells, Store
+from tidemill.stores.base import Cells, Sets, Store
 
 
 class MemoryStore(Store):
@@ -73,7 +73,7 @@ class MemoryStore(Store):
                     del rows[key]
                     self._tickets.pop((table, key), None)
 
-    def add(self, table: str, sets: Mapping[bytes, Collection[bytes]]) -> None:
+    def add(self, table: str, sets: Sets) -> None:
         MemoryStore.put(self, table, {key: dict.fromkeys(new, b"") for key, new in sets.items()})
 
     def members(
@@ -82,3 +82,22 @@ class MemoryStore(Store):
         for key, cells in MemoryStore.get(self, table, keys).items():
             if members := sorted(member for member in cells if member > after)[:limit]:
                 yield key, members
+
+    def enter(self, table: str, sets: Sets, ticket: int) -> None:
+        with self._lock:
+            for key, new in sets.items():
+                cells = self._tables[table].setdefault(key, {})
+                cells |= {member: max(ticket.to_bytes(8), cells.get(member, b"")) for member in new}
+
+    def withdraw(self, table: str, sets: Sets, ticket: int) -> None:
+        with self._lock:
+            for key in sets.keys() & self._tables[table].keys():
+                cells = self._tables[table][key]
+                for member in cells.keys() & sets[key]:
+                    if cells[member] < ticket.to_bytes(8):
+                        del cells[member]
+
+    def sweep(self, table: str, prefix: bytes, ticket: int | None) -> None:
+        with self._lock:
+            sets = {k: list(c) for k, c in self._tables[table].items() if k.startswith(prefix)}
+        MemoryStore.withdraw(self, table, sets, ticket or 1)

@@ -21,9 +21,6 @@ class ReadOnly(Store):
     ) -> Iterator[tuple[bytes, list[bytes]]]:
         return self._store.members(table, keys, limit, after)
 
-    def add(self, table: str, sets: Mapping[bytes, Collection[bytes]]) -> None:
-        """Links matter only to rows that are written."""
-
     def put(self, table: str, rows: Mapping[bytes, Cells]) -> None:
         if rows:
             self.replace()
@@ -31,4 +28,4 @@ class ReadOnly(Store):
     def replace(self, *arguments: Any, **named: Any) -> NoReturn:
         raise NotImplementedError("this store is read only")
 
-    delete = ticket = swap = replace
+    add = delete = ticket = swap = withdraw = sweep = replace

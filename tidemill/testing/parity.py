@@ -77,7 +77,8 @@ class _FragileStore(MemoryStore):
     calls_left: int | None = None
 
     def __getattribute__(self, name: str) -> Any:
-        if name in ("get", "put", "delete", "replace", "add", "members") and self.calls_left:
+        calls = "get", "put", "delete", "replace", "add", "members", "enter", "withdraw"
+        if name in calls and self.calls_left:
             self.calls_left -= 1
             if not self.calls_left:
                 raise _Crash
@@ -124,13 +125,13 @@ def _stream(path: Path, history: list[Delivery]) -> _Run:
         for (_, crash), batch in groupby(history, lambda each: (each.batch, each.crash)):
             changes, run.store.calls_left = list(map(run.change, batch)), crash
             try:
-                writer.apply(changes)
+                writer.apply(changes, is_logged=True)
                 if crash:  # the windows close too early, as they would on a disordered input
                     _fire(writer)
             except _Crash:
                 writer.close()
                 writer = run.writer()
-                writer.apply(changes)
+                writer.apply(changes, is_logged=True)
         run.store.calls_left = None
         writer.finish()
         _fire(writer)

@@ -22,9 +22,13 @@ class Chunk:
     lane: int
     changes: Sequence[Change]
     then: Callable[[], object] | None = None
+    once_applied: Callable[[], object] | None = None
+    """Called sooner, when only rebuilds may be left of it and all before it. It must be quick."""
     taken: int = 0
     """How many changes a thread has taken with it."""
     is_applied: bool = False
+    is_set_aside: bool = False
+    """Its rebuilds are left to another thread."""
     is_done: bool = False
 
     def take_changes(self) -> Sequence[Change]:
@@ -40,9 +44,10 @@ class Buffer:
         self._lanes: dict[int, deque[Chunk]] = defaultdict(deque)
         self._taken: dict[int, int] = defaultdict(int)
         self._unfinished: deque[Chunk] = deque()
+        self._unapplied: deque[Chunk] = deque()
         self._changed = threading.Condition()
-        self._finishing = threading.Lock()
-        self._closing = False
+        self._is_finishing = self._closing = False
+        self._flushing = 0
         self.size = 0
         self.error: BaseException | None = None
 
@@ -54,7 +59,16 @@ class Buffer:
     def is_closed(self) -> bool:
         return self._closing
 
-    def put(self, lanes: Mapping[int, Sequence[Change]], then: Callable[[], object] | None) -> None:
+    @property
+    def is_awaited(self) -> bool:
+        return bool(self._flushing or self._closing)
+
+    def put(
+        self,
+        lanes: Mapping[int, Sequence[Change]],
+        then: Callable[[], object] | None,
+        once_applied: Callable[[], object] | None = None,
+    ) -> None:
         tuning = self._tuning
         # Small chunks fill a batch, so that the end of a large poll is not one of its own.
         size = min(tuning.batch_records, tuning.buffer_records, tuning.page_rows)
@@ -65,7 +79,7 @@ class Buffer:
         ]
         if then:
             chunks = chunks or [Chunk(0, ())]
-            chunks[-1].then = then
+            chunks[-1].then, chunks[-1].once_applied = then, once_applied
         with self._changed:
             self._wait_for(lambda: True)
             for chunk in chunks:
@@ -73,6 +87,7 @@ class Buffer:
                 self._wait_for(lambda room=room: self.size <= room)  # type: ignore[misc]
                 self._lanes[chunk.lane].append(chunk)
                 self._unfinished.append(chunk)
+                self._unapplied.append(chunk)
                 self.size += len(chunk.changes)
                 self._changed.notify_all()
 
@@ -106,23 +121,35 @@ class Buffer:
             self._applied(chunks)
             self._changed.wait_for(ready)
 
+    def set_aside(self, chunks: list[Chunk]) -> None:
+        with self._changed:
+            self._applied(chunks)
+            for chunk in chunks:
+                chunk.is_set_aside = True
+
     def finish(self, chunks: list[Chunk]) -> None:
-        """Call each `then` that has nothing unfinished before it."""
+        """Call each `then` that has nothing unfinished before it, unless another thread is to."""
         with self._changed:
             self._applied(chunks)
             for chunk in chunks:
                 chunk.is_done = True
-        with self._finishing:
-            while self._unfinished and self._unfinished[0].is_done and not self.error:
-                if then := self._unfinished[0].then:
-                    then()
-                with self._changed:
-                    self._unfinished.popleft()
-                    self._changed.notify_all()
+            if self._is_finishing:
+                return
+            self._is_finishing = True
+        while first := self._first_done():
+            if first.then:
+                first.then()
+            with self._changed:
+                self._unfinished.popleft()
+                self._changed.notify_all()
 
     def flush(self) -> None:
         with self._changed:
-            self._wait_for(lambda: not self._unfinished)
+            self._flushing += 1
+            try:
+                self._wait_for(lambda: not self._unfinished)
+            finally:
+                self._flushing -= 1
 
     def close(self) -> None:
         with self._changed:
@@ -134,10 +161,20 @@ class Buffer:
             self.error = self.error or error
             self._changed.notify_all()
 
+    def _first_done(self) -> Chunk | None:
+        with self._changed:
+            if self._unfinished and self._unfinished[0].is_done and not self.error:
+                return self._unfinished[0]
+            self._is_finishing = False
+            return None
+
     def _applied(self, chunks: list[Chunk]) -> None:
         for chunk in chunks:
             self._taken[chunk.lane] -= chunk.taken
             chunk.is_applied, chunk.taken = True, 0
+        while self._unapplied and self._unapplied[0].is_applied:
+            if once_applied := self._unapplied.popleft().once_applied:
+                once_applied()
         self._changed.notify_all()
 
     def _wait_for(self, ready: Callable[[], bool]) -> None:

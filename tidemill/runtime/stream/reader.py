@@ -115,6 +115,7 @@ class Reader:
         with closing(feed_class(input)(input, state)) as feed:
             # A partition lags from the start, even if no batch of it is ever written.
             heartbeat.places = dict.fromkeys(feed.partitions(), Place("", 0, now_ms()))
+            heartbeat.rebuilt = dict(heartbeat.places)
             self._earlier, tuning = self.counts(), dict(self._tuning)
             self._worker = worker = Worker(state.job, state.store, _heartbeat=heartbeat, **tuning)
             worker.all_counts.append(feed.counts)
@@ -136,16 +137,23 @@ class Reader:
         input, started, marked = feed.input.name, now_ms(), 0
         watermarks = Watermarks(self._state) if self._state.job.is_timed else None
 
-        def written(times: dict[str, int], positions: dict[str, str], sources: set[str]) -> None:
-            if watermarks:
-                watermarks.save(input, times, sources)
-            worker.heartbeat.sources = sorted(sources)
-            worker.heartbeat.places |= {n: Place(positions[n], times[n], now_ms()) for n in times}
-
         def mark() -> None:
             times = {name: min(at, now_ms()) for name, at in feed.progress().items()}
-            positions = {name: feed.position(name) for name in times}
-            worker.submit([], partial(written, times, positions, set(feed.carried)))
+            positions, sources = {name: feed.position(name) for name in times}, set(feed.carried)
+
+            def places() -> dict[str, Place]:
+                return {name: Place(positions[name], times[name], now_ms()) for name in times}
+
+            def applied() -> None:
+                worker.heartbeat.sources = sorted(sources)
+                worker.heartbeat.places |= places()
+
+            def stored() -> None:
+                if watermarks:
+                    watermarks.save(input, times, sources)
+                worker.heartbeat.rebuilt |= places()
+
+            worker.mark(applied, stored)
 
         def commit(batch_commit: Callable[[], None]) -> None:
             # A later era may need what this one has skipped, such as a new source's changes.

@@ -28,6 +28,7 @@ from tidemill.runtime.stream.buffer import Buffer
 from tidemill.runtime.stream.dispatch import HOT, Dispatcher
 from tidemill.runtime.stream.drops import Drops
 from tidemill.runtime.stream.polls import Poller
+from tidemill.runtime.stream.rebuilds import Rebuilds
 from tidemill.runtime.stream.row_sender import RowSender
 from tidemill.runtime.stream.timekeeper import Timekeeper
 from tidemill.runtime.threads import start_thread
@@ -86,6 +87,7 @@ class Worker:
         self._fanouts = BackgroundJob(
             partial(self._advance, writer), writer.close, self._buffer.fail
         )
+        self._rebuilds = self._start_rebuilds()
         self._background = list(self._start_background())
         self._threads = []
         for lane in *(n % self._dispatcher.lanes for n in range(self._tuning.threads)), HOT:
@@ -135,6 +137,10 @@ class Worker:
             changes = ()
         self._buffer.put(self._dispatcher.deal(changes), then)
 
+    def mark(self, applied: Callable[[], object], stored: Callable[[], object]) -> None:
+        """For the reader: hear when the changes so far have their direct rows, and when all."""
+        self._buffer.put({}, stored, applied)
+
     def start_audit(self, input: Input) -> None:
         """For the reader: compare an input's mirrors with `input.audit`, in the background."""
         self._latest = deque(maxlen=AUDITED_OF_LATEST)
@@ -165,10 +171,10 @@ class Worker:
         for thread in self._threads:
             thread.join()
         try:
-            self._finish([self._fanouts] * finish, now_ms())
+            self._finish([self._rebuilds.job, *[self._fanouts] * finish], now_ms())
         except BaseException as error:
             self._buffer.fail(error)
-        for job in *self._background, self._fanouts:
+        for job in *self._background, self._rebuilds.job, self._fanouts:
             job.close()
         if self._pool:
             self._pool.close()
@@ -217,11 +223,22 @@ class Worker:
 
     def _writer(self) -> Writer:
         job, store, id = self._job, self._state.store, self.heartbeat.id
-        writer = Writer(job, store, self._tuning, self._cache, helpers=self._pool, worker=id)
+        writer = Writer(
+            job, store, self._tuning, self._cache, helpers=self._pool, worker=id, role="stream"
+        )
         writer.state.pin(self._era)
         self.all_counts.append(writer.counts)
         self._watchdog.watched.append(writer.context.activity)
         return writer
+
+    def _start_rebuilds(self) -> Rebuilds:
+        self.input_counts.append((writer := self._writer()).counts)
+        return Rebuilds(self._state, writer, self._buffer, partial(self._wake_fanouts, writer))
+
+    def _wake_fanouts(self, writer: Writer) -> None:
+        if writer.fanouts.added:
+            writer.fanouts.added = 0
+            self._fanouts.wake()
 
     def _start_background(self) -> Iterator[BackgroundJob]:
         """Yield the jobs that workers divide by shard, in the order in which they must finish."""
@@ -265,13 +282,18 @@ class Worker:
 
     def _apply(self, lane: int, writer: Writer) -> None:
         while chunks := self._buffer.take(lane):
-            size, added = sum(chunk.taken for chunk in chunks), writer.fanouts.added
-            if size:
-                changes = (change for chunk in chunks for change in chunk.take_changes())
-                writer.apply(changes, partial(self._buffer.await_earlier, chunks))
-            self._buffer.finish(chunks)
-            if writer.fanouts.added > added:
-                self._fanouts.wake()
+            if size := sum(chunk.taken for chunk in chunks):
+                # A large batch is behind anyway, and builds a root once for all that reach it.
+                defers = size < self._tuning.page_rows and self._rebuilds.has_room
+                writer.apply(
+                    (change for chunk in chunks for change in chunk.take_changes()),
+                    partial(self._buffer.await_earlier, chunks),
+                    is_logged=self.heartbeat.input != OWN_INPUT,
+                    defer=partial(self._rebuilds.add, chunks) if defers else None,
+                )
+            if not chunks[0].is_set_aside:
+                self._buffer.finish(chunks)
+            self._wake_fanouts(writer)
             if lane == HOT:
                 writer.counts["hot"] += size
                 time.sleep(HOT_PAUSE_S)

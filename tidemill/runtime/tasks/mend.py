@@ -73,6 +73,28 @@ class FillIndex(Range, frozen=True, tag="FillIndex"):
             yield
 
 
+class FillKeyIndexes(Range, frozen=True, tag="FillKeyIndexes"):
+    """Enter each row in a range of a mirror again, under a new ticket."""
+
+    def run(self, writer: Writer) -> Iterator[None]:
+        ticket = writer.state.ticket()
+        for page in writer.state.pages(self.start, self.stop, writer.context.tuning.page_rows):
+            rows = ((row[MIRROR.key], cells) for row, cells in page.items())
+            writer.mirror.key_indexes.enter(self.source, rows, ticket)
+            yield
+
+
+class SweepSets(Task, frozen=True, tag="SweepSets"):
+    """Remove the links, or the entries of key indexes, that this dump has not written again."""
+
+    prefix: bytes
+    since: int | None
+
+    def run(self, writer: Writer) -> Iterator[None]:
+        writer.state.store.sweep(writer.state.sets, self.prefix, self.since)
+        yield
+
+
 class SweepIndex(Range, frozen=True, tag="SweepIndex"):
     """In a range of an index, put what the mirror has in the place of each other copy."""
 

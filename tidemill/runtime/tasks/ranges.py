@@ -113,13 +113,16 @@ class Prune(Range, frozen=True, tag="Prune"):
     stamp: bytes
 
     def run(self, writer: Writer) -> Iterator[None]:
-        state = writer.state
+        state, ticket = writer.state, writer.state.ticket()
         for page in state.pages(self.start, self.stop, writer.context.tuning.page_rows):
             old = {
                 row: [n for n in page[row] if is_replaced(n[CHILD.stamp], self.stamp)]
                 for row in page
             }
-            state.delete({row: names for row, names in old.items() if names})
+            if self.start.startswith(MIRROR.start):
+                writer.mirror.remove(self.source, page, old, ticket)
+            else:
+                state.delete({row: names for row, names in old.items() if names})
             writer.counts["pruned"] += sum(map(len, old.values()))
             yield
 

@@ -1,0 +1,97 @@
+"""Which changes alter no declared field, and so need no build.
+
+An equal version below a change does not prove that its rows were built: that version's writer may
+have died. But then the change is read again, finds nothing equal below it, and is built.
+
+That holds only where a retry has the same version. Any other writer puts a *guard* just below its
+cell: a tombstone, which keeps the row from looking settled until some build has pruned it.
+"""
+
+from collections.abc import Iterable, Mapping
+
+from tidemill.model.change import (
+    AFTER_EVERY_RUN,
+    CONDITIONAL,
+    PARTIAL,
+    TOMBSTONE,
+    Change,
+    just_below,
+    split_version,
+)
+from tidemill.state import guesses
+from tidemill.state.cells import ShardFloors, accepted, floor_for, in_use, newest, tag_of
+from tidemill.state.layout import MIRROR, RUN_FIRST_BYTE, STAMP
+from tidemill.state.state import Garbage, State, View
+from tidemill.stores import Cells
+
+MOST_PATCHES = 16
+"""Adding up each of a row's versions takes quadratic time."""
+
+
+class Skipper:
+    """For one set of collapsed changes. Make it before they are written."""
+
+    def __init__(
+        self, state: State, changes: Iterable[Change], view: View, is_logged: bool
+    ) -> None:
+        """Changes that come from a log are read again, as they are, if this writer dies."""
+        self._generation = view.generation
+        self._lowest: dict[bytes, bytes] = {}
+        """By mirror row that may be skipped, the lowest version among its changes."""
+        self.guards: dict[bytes, Cells] = {}
+        starts, shardless = {}, set()
+        for name, source in state.job.sources.items():
+            if type(view.floors[name]) is not ShardFloors:
+                shardless.add(name)
+            if not source.is_event and (
+                name in shardless or (is_logged and not view.release.rereads)
+            ):
+                starts[name] = MIRROR.join(name)
+        rows = [(starts[c.source] + c.key, c) for c in changes if c.source in starts]
+        # A change that is read again for its new fields overwrites the value that was built.
+        guessed = guesses.noted(state, [row for row, _ in rows]) if view.release.rereads else ()
+        for row, change in rows:
+            if row not in guessed:
+                self._lowest.setdefault(row, change.replaces or change.version)
+            if (row in guessed or not is_logged) and _can_be_guarded(change):
+                guard = view.generation + just_below(change.version)
+                self.guards.setdefault(row, {})[guard] = TOMBSTONE
+
+    def take_guards(self, rows: Mapping[bytes, Cells]) -> Garbage:
+        """Take this writer's own out of the rows that were read back. They are pruned last."""
+        for row in self.guards.keys() & rows.keys():
+            for guard in self.guards[row].keys() & rows[row].keys():
+                del rows[row][guard]
+        return {row: list(guards) for row, guards in self.guards.items()}
+
+    def skips(self, row: bytes, cells: Cells, floor: bytes) -> bool:
+        """Say if the row was the same before its changes, and at each version since."""
+        if len(cells) < 2 or row not in self._lowest:
+            return False
+        lowest, cells = self._generation + self._lowest[row], accepted(cells, floor)
+        if not (lower := [stamp for stamp in cells if stamp < lowest]):
+            return False
+        values = set(cells.values())
+        if not any(value.startswith(PARTIAL) for value in values):
+            is_equal = len(values) == 1 and min(cells) >= floor_for(lowest, floor)
+            return is_equal and (type(floor) is not ShardFloors or _is_one_log(cells))
+        if type(floor) is ShardFloors or len(cells) > MOST_PATCHES:
+            return False
+        if any(value.startswith(CONDITIONAL) for value in values):
+            return False
+        # Patches stay for as long as they give a field. One that gives none is not yet built.
+        first = min([max(lower), *cells.keys() - in_use(cells, floor)])
+        stages = ({s: v for s, v in cells.items() if s <= last} for last in cells if last >= first)
+        return len({newest(stage, floor) for stage in stages}) == 1
+
+
+def _can_be_guarded(change: Change) -> bool:
+    """A guard would hide a patch's base, or take the place of a dump's cell."""
+    return change.value[:1] not in (TOMBSTONE, PARTIAL) and bool(change.version[RUN_FIRST_BYTE])
+
+
+def _is_one_log(cells: Cells) -> bool:
+    """A tombstone names no shard, so such rows have no guards, and only a log's cells will do."""
+    changes = (stamp[STAMP.version] for stamp in cells if stamp[RUN_FIRST_BYTE])
+    is_logged = all(split_version(version).run == AFTER_EVERY_RUN for version in changes)
+    return is_logged and len(set(map(tag_of, cells))) == 1
