@@ -1,6 +1,7 @@
 """Standalone HBase and its Thrift gateway."""
 
 import uuid
+from pathlib import Path
 
 import happybase
 from thriftpy2.thrift import TException
@@ -13,8 +14,8 @@ GATEWAY = Process("hbase", "gateway", 9090)
 PROCESSES = (MASTER, GATEWAY)
 
 
-def start() -> None:
-    jars = resolve(
+def _jars() -> Path:
+    return resolve(
         "hbase",
         "org.apache.hbase:hbase-server:2.6.4-hadoop3",
         # Not every Maven mirror has a later gateway. It is a client of the server above.
@@ -24,6 +25,14 @@ def start() -> None:
         "org.apache.logging.log4j:log4j-1.2-api:2.25.3",
         without=("org.apache.hadoop:hadoop-client", "org.slf4j:slf4j-reload4j"),
     )
+
+
+def gateway_command(port: int, *options: str) -> list[str]:
+    main = "org.apache.hadoop.hbase.thrift.ThriftServer"
+    return java(MASTER.folder, _jars(), "1g", main, "-b", HOST, "-p", str(port), *options)
+
+
+def start() -> None:
     home = MASTER.folder
     (home / "log4j2.properties").write_text(LOG4J2)
     write_site(
@@ -48,9 +57,8 @@ def start() -> None:
             "hbase.hstore.time.to.purge.deletes": 86_400_000,
         },
     )
-    MASTER.start(java(home, jars, "3g", "org.apache.hadoop.hbase.master.HMaster", "start"))
-    gateway = "org.apache.hadoop.hbase.thrift.ThriftServer"
-    GATEWAY.start(java(home, jars, "1g", gateway, "-b", HOST, "-p", str(GATEWAY.port)))
+    MASTER.start(java(home, _jars(), "3g", "org.apache.hadoop.hbase.master.HMaster", "start"))
+    GATEWAY.start(gateway_command(GATEWAY.port))
     MASTER.wait_until(_creates_a_table)
 
 

@@ -2,6 +2,7 @@
 
 import socket
 import struct
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -9,6 +10,7 @@ import happybase
 import pytest
 from Hbase_thrift import Mutation
 
+from scripts.servers.hbase import gateway_command
 from tests.support.helpers import CATALOG, full
 from tidemill import TidemillError, open_store
 
@@ -86,3 +88,20 @@ def test_a_gateway_that_is_down_is_named():
         with open_store(f"hbase://127.0.0.1:{closed.getsockname()[1]}/x") as store:
             with pytest.raises(TidemillError, match="is the Thrift gateway running"):
                 store.probe()
+
+
+@pytest.mark.services
+def test_a_framed_gateway_takes_a_row_and_a_set_that_exceed_its_frame(hbase):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    cells = {b"%060d" % n: bytes(40) for n in range(50_000)}
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(gateway_command(port, "--framed"), **quiet) as gateway:
+        try:
+            with open_store(hbase.replace("9090", str(port), 1) + "?transport=framed") as store:
+                store.put("t", {b"wide": cells})
+                store.enter("s", {b"wide": cells}, 2)
+                assert store.get("t", [b"wide"]) == {b"wide": cells}
+                assert dict(store.entries("s", [b"wide"], 10**6)) == {b"wide": list(cells)}
+        finally:
+            gateway.kill()

@@ -113,6 +113,29 @@ def test_sets_of_any_size_give_each_member_once(store):
         assert dict(store.members("s", [key], 5, members[-1])) == {}
 
 
+def test_an_entry_goes_only_under_a_higher_ticket_than_it_came(store):
+    first, second, third = (store.ticket("t") for _ in range(3))
+    store.enter("s", {b"k": [b"a", b"b"], b"l": [b"a"], b"other": [b"a"]}, first)
+    store.enter("s", {b"k": [b"b", b"c"]}, third)
+    store.enter("s", {b"k": [b"c", b"d"]}, first)
+    store.withdraw("s", {b"k": [b"a", b"b", b"c", b"absent"]}, second)
+    store.withdraw("s", {b"k": [b"b"]}, third)
+    assert dict(store.entries("s", [b"k"], 9)) == {b"k": [b"b", b"c", b"d"]}
+    assert dict(store.entries("s", [b"k"], 1, b"b")) == {b"k": [b"c"]}
+    for prefix in b"k", b"l":
+        store.sweep("s", prefix, second)
+    left = {b"k": [b"b", b"c"], b"other": [b"a"]}
+    assert dict(store.entries("s", [b"k", b"l", b"other"], 9)) == left
+
+
+def test_a_row_of_many_megabytes_is_written_and_deleted(store):
+    cells = {b"%06d" % n + bytes(40): bytes(40) for n in range(40_000)}
+    store.put("t", {b"wide": cells})
+    assert store.get("t", [b"wide"]) == {b"wide": cells}
+    store.delete("t", {b"wide": list(cells)[1:]})
+    assert list(store.get("t", [b"wide"])[b"wide"]) == [min(cells)]
+
+
 @pytest.mark.services
 def test_a_member_stays_text_in_the_filter_that_pages_a_set(hbase, monkeypatch):
     monkeypatch.setattr("tidemill.stores.hbase.MEMBERS_PER_CALL", 1)

@@ -78,6 +78,7 @@ class Metered(Store):
     )
     overwrite, enter = _timed("overwrite", "replace"), _timed("enter", "add")
     withdraw, sweep = _timed("withdraw", "delete"), _timed("sweep", "delete")
+    prune = _timed("prune", "delete")
     members, entries = _timed_lazily("members"), _timed_lazily("entries")
 
     def swap(self, table: str, key: bytes, name: bytes, old: bytes | None, new: bytes) -> bool:

@@ -78,7 +78,7 @@ class Trees:
             state.delete(moving)
         garbage: Garbage = defaultdict(list)
         summaries = {n: self._sum(rows.get(n, {}), lease.ticket, garbage[n]) for n in new}
-        state.delete({node: names for node, names in garbage.items() if names})
+        state.prune({node: names for node, names in garbage.items() if names})
         return Sums(lease.ticket, view, summaries)
 
     def clear(self, nodes: Mapping[bytes, Cells], since: int, spared: Collection[bytes]) -> None:

@@ -34,8 +34,11 @@ class Store(ABC):
         """Write these cells, and leave the others in their rows."""
 
     @abstractmethod
-    def delete(self, table: str, rows: Mapping[bytes, Collection[bytes]]) -> None:
-        """Remove the named cells. Writing one again in the same millisecond may have no effect."""
+    def delete(self, table: str, rows: Sets) -> None:
+        """Remove the named cells. Writing one again in the same millisecond may have no effect.
+
+        In a row that is ever pruned, a cell is sure to go only if this process has read it.
+        """
 
     @abstractmethod
     def replace(self, table: str, rows: Mapping[bytes, Cells], ticket: int) -> None:
@@ -80,6 +83,10 @@ class Store(ABC):
 
     def sweep(self, table: str, prefix: bytes, ticket: int | None) -> None:  # noqa: B027
         """Withdraw every member of the sets with a prefix. Sets that `add` wrote take None."""
+
+    def prune(self, table: str, rows: Sets) -> None:
+        """As `delete`, for outdated cells of rows that keep getting new ones, and no `swap`."""
+        self.delete(table, rows)
 
     def overwrite(self, table: str, rows: Mapping[bytes, Cells], ticket: int) -> None:
         """As `replace`, where no row can have a cell but these. A store may then do less."""

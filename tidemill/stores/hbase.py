@@ -14,6 +14,7 @@ from Hbase_thrift import AlreadyExists, BatchMutation, Mutation, TScan  # made b
 
 from tidemill.model.errors import StoreError
 from tidemill.stores.base import MAX_TICKET_LAG_MS, Cells, Sets, Store
+from tidemill.stores.folds import Folds
 from tidemill.stores.gateway import Gateway
 
 FAMILY = b"d"
@@ -36,20 +37,28 @@ class HBaseStore(Store):
         self.location = location
         self._gateway = Gateway(location)
         self._existing: set[str] = set()
+        self._folds = Folds(self._get, self.swap)
 
     def get(self, table: str, keys: Collection[bytes]) -> dict[bytes, Cells]:
-        return self._get(table, list(keys), None)
+        return self._folds.unfold(table, self._get(table, list(keys)))
 
     def scan(self, table: str, start: bytes, stop: bytes | None, limit: int) -> dict[bytes, Cells]:
-        if stop and start >= stop:
-            return {}
-        return self._scan(table, TScan(startRow=start, stopRow=stop, caching=limit), limit)
+        def page(start: bytes, limit: int) -> dict[bytes, Cells]:
+            if stop and start >= stop:
+                return {}
+            return self._scan(table, TScan(startRow=start, stopRow=stop, caching=limit), limit)
+
+        return self._folds.scan(table, start, limit, page)
 
     def put(self, table: str, rows: Mapping[bytes, Cells]) -> None:
-        self._put(table, rows, None)
+        self._put(table, self._folds.put(table, rows), None)
 
-    def delete(self, table: str, rows: Mapping[bytes, Collection[bytes]]) -> None:
-        self._delete(table, rows, None)
+    def delete(self, table: str, rows: Sets) -> None:
+        self._delete(table, self._folds.delete(table, rows), None)
+
+    def prune(self, table: str, rows: Sets) -> None:
+        self._delete(table, plain := self._folds.delete(table, rows), None)
+        self._folds.count_markers(table, plain)
 
     def replace(self, table: str, rows: Mapping[bytes, Cells], ticket: int) -> None:
         # Put first, so that a live row never vanishes. A delete at the ticket would hide the put.
@@ -85,7 +94,7 @@ class HBaseStore(Store):
         if self._gateway.call(check_and_put):
             return True
         # If a reply was lost, the retry found what the first call had written.
-        return self.get(table, [key]).get(key, {}).get(name) == new
+        return self._get(table, [key]).get(key, {}).get(name) == new
 
     def last_ticket(self, table: str) -> int:
         return int.from_bytes(self.get(table, [b"ticket"]).get(b"ticket", {}).get(b"n", b""))
@@ -149,7 +158,7 @@ class HBaseStore(Store):
             after = members[-1]
         return members
 
-    def _get(self, table: str, keys: list[bytes], columns: Any) -> dict[bytes, Cells]:
+    def _get(self, table: str, keys: list[bytes], columns: Any = None) -> dict[bytes, Cells]:
         def get(chunk: list[bytes], client: Any, name: bytes) -> Any:
             return client.getRowsWithColumns(name, chunk, columns, {})
 

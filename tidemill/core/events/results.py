@@ -58,7 +58,7 @@ class Results:
         made_keys = (pack((*self._node.key.decode(k), e)) for e in results for k in results[e])
         writer.context.letters.clear_rows(self._table.name, made_keys, ticket)
         recent.note(self._state, self._table.name, ends)
-        self._state.delete(outdated)
+        self._state.prune(outdated)
 
     def claim_again(self, results: Mapping[int, Result], ticket: int) -> None:
         claim_late(self._state, {self._row(end): pack(results[end]) for end in results}, ticket)
