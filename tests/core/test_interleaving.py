@@ -95,11 +95,6 @@ class EntryLast(Scheduled):
         self.__getattr__("replace")(*arguments)
 
 
-class BlindWithdrawal(Scheduled):
-    def withdraw(self, table, sets, ticket):
-        self.__getattr__("withdraw")(table, sets, 1 << 62)
-
-
 def converges(seed, kind):
     shop, store = Shop(items=3 + seed % 3, seed=seed), MemoryStore()
     start = version(0, parse_position("{}:{}".format(*binlog(0)), "binlog"), TOOLS_SNAPSHOT)
@@ -145,6 +140,6 @@ def test_every_schedule_converges():
     assert [seed for seed in SEEDS if not converges(seed, Scheduled)] == []
 
 
-@pytest.mark.parametrize("kind", [TicketLast, EntryLast, BlindWithdrawal, UncheckedCache])
+@pytest.mark.parametrize("kind", [TicketLast, EntryLast, UncheckedCache])
 def test_some_schedule_goes_wrong_without_a_rule(kind):
     assert not all(converges(seed, kind) for seed in SEEDS)

@@ -50,7 +50,7 @@ def test_a_change_is_taken_under_load_and_can_be_undone(job, embedded, history, 
         output = run("publish", job, *site).stdout
         append(log, map(Event.debezium, history.mixed[900:]))
         assert "1 worker took it" in output
-        assert "run `tidemill rebuild`" in run("status", job, *site).stdout
+        assert "run `tidemill rebuild`" in run("status", job, *site, "--max-lag", 1e10).stdout
         run(*advised(output))
         eventually(lambda: not wrong(embedded, dear(history.after), job))
         assert not status(job, embedded).needs_rebuild

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from contextlib import closing
 
 import pytest
 
@@ -15,6 +16,7 @@ from tests.support.helpers import (
     table,
     write,
 )
+from tests.support.receivers import receiver
 from tidemill import TidemillError, Worker, load_job, open_store
 from tidemill.model.change import upsert, version
 
@@ -66,6 +68,20 @@ def test_a_large_batch_is_shared_with_a_helper(tmp_path, store):
     assert len({row["pid"] for row in table(tmp_path, store.location).values()}) == 2
 
 
+def test_the_rows_that_a_helper_builds_reach_a_receiver(tmp_path, store):
+    with closing(receiver("sqlite", tmp_path)) as copy:
+        text = JOB.replace("row_per: t,", "row_per: t, send: db,")
+        text += f"receivers: {{db: {{url: '{copy.url}'}}}}"
+        job = load_job(write(tmp_path, job_yaml=text, steps_py=STEPS % ""))
+        with Worker(job, store, processes=2, page_rows=100) as worker:
+            worker.upsert("t", {"id": -1}, 1)
+            eventually(lambda: copy.rows("out"))  # so the first fill is over
+            worker.submit(changes(job))
+        rows = table(tmp_path, store.location)
+        assert copy.rows("out") == rows
+        assert len({row["pid"] for row in rows.values()}) == 2
+
+
 @pytest.mark.parametrize(
     ("action", "message"), [("1 / 0", "'row' failed on t id="), ("os._exit(1)", "has died")]
 )
@@ -109,4 +125,4 @@ def test_ddl_splits_at_each_salt(tmp_path):
     first, state, sets = run("ddl", job, "--store", "hbase://nowhere/shop").stdout.splitlines()
     assert first.startswith('create "shop_catalog", ')
     assert first.endswith('SPLITS => ["01|", "02|"]')
-    assert (state.count('", "'), sets.count('", "')) == (4, 1)
+    assert (state.count('", "'), sets.count('", "')) == (4, 2)

@@ -26,7 +26,7 @@ WEIGHTS = {
     **{"full": 2, "refused_full": 1, "mistyped_position": 0.4, "racing_dumps": 0.6},
     **{"rebuild": 0.5, "publish": 2, "restore": 2, "rival_job": 0.2, "second_server": 0.2},
     **{"receivers_down": 1, "receiver_wiped": 0.5, "check": 1},
-    **{"deploy": 4, "rollback": 2, "reload": 0.7, "slow_sender": 1.5},
+    **{"deploy": 4, "rollback": 2, "reload": 0.7, "slow_sender": 1.5, "differences": 3},
 }
 SOUND_REFUSALS = "did not answer", "does not answer", "or the last truncate", "runs on as it was"
 
@@ -336,6 +336,26 @@ class Life:
         folder, as_of = self._snapshot(self.shop, self.version)
         start = partial(self.site.full, self.version, folder, as_of, allow_deletes=True, only=only)
         self._run_dump(f"full --only {only[0]}", start, self.version)
+
+    def differences(self):
+        """Some changes come late, and some never. `full --changed` must make up for both."""
+        self._catch_up_on_dumps()
+        version, shop, pick = self.version, self.shop, self.dice.choice
+        only = ["seller", *["order"] * ("shards" not in version.features)]
+        only += ["line"] * (version.lines != "none")
+        for _ in range(self.dice.randint(0, 4)):
+            table = pick(only)
+            before = shop.rows[table].get(id := self.dice.randint(1, world.SIZES[table]))
+            row = pick([None, *[shop.made_up(self.dice, table, id)] * 3])
+            if row or before:
+                shop.write(table, id, row, self.now_ms, pick(("", "0", "1")))
+                if pick((True, False)):
+                    shop.write(table, id, before, self.now_ms, "")
+        folder, as_of = self._snapshot(shop, version)
+        start = partial(self.site.full, version, folder, as_of, allow_deletes=True, changed=True)
+        is_whole = not version.has_events and "shards" not in version.features
+        self._run_dump("full --changed", start if is_whole else partial(start, only=only), version)
+        self.counts["fences"] += bool(self.site.release(version).fences)
 
     def _deploy(self, name, version, **flags):
         """The snapshot is older than the changes that follow, which the workers may have read."""

@@ -7,7 +7,8 @@ passes only when every thread is waiting.
 import gc
 import os
 import sys
-from collections import deque
+from collections import defaultdict, deque
+from functools import partial
 from itertools import count
 from queue import Empty
 from random import Random
@@ -16,12 +17,14 @@ from types import SimpleNamespace
 from greenlet import GreenletExit, getcurrent, greenlet
 
 from tidemill.model.errors import StoreError
+from tidemill.stores import folds
 from tidemill.stores.memory import MemoryStore
 
 START = 1_700_000_000.0
 TICK_S = 2.0
 """The least step of the clock. Sleepers wake late, as they may anywhere, and a life is cheaper."""
 NEVER = float("inf")
+folds.MARKERS = 2  # lives are short
 
 
 class Process:
@@ -42,7 +45,7 @@ class Machine:
         self.process = self.outside
         self.switching = self.dice.choice((0.02, 0.1, 0.4))
         self.losing = self.dice.choice((0, 0, 0.02))
-        self.store, self.instants = Store(), count()
+        self.store, self.instants = self.dice.choice((Store, Store, FoldingStore))(), count()
         Machine.current = self
 
     def start(self, name, action, skew_s=0.0):
@@ -317,3 +320,36 @@ class Store(MemoryStore):
         what, left = process.trap
         process.trap = (what, left - 1) if left else None
         return None if left else what
+
+
+class FoldingStore(Store):
+    """Folds hot rows as the HBase store does. Each process knows only of the folds it has seen."""
+
+    def __init__(self):
+        super().__init__()
+        self._folds = defaultdict(lambda: folds.Folds(partial(Store.get, self), self.swap))
+
+    @property
+    def folds(self):
+        return self._folds[Machine.current.process]
+
+    def get(self, table, keys):
+        return self.folds.unfold(table, super().get(table, keys))
+
+    def scan(self, table, start, stop, limit):
+        page = super().scan
+        return self.folds.scan(table, start, limit, lambda at, n: page(table, at, stop, n))
+
+    def put(self, table, rows):
+        super().put(table, self.folds.put(table, rows))
+
+    def delete(self, table, rows):
+        super().delete(table, self.folds.delete(table, rows))
+
+    def prune(self, table, rows):
+        super().delete(table, plain := self.folds.delete(table, rows))
+        self.folds.count_markers(table, plain)
+
+    def cells(self, tables):
+        rows = (row for table in tables for row in self.scan(table, b"", None, 10**6).items())
+        return [(key, name) for key, cells in rows for name in cells]

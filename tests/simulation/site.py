@@ -187,6 +187,9 @@ class Site:
     def id_of(self, version):
         return revisions.id_of(job_of(version))
 
+    def release(self, version):
+        return self._state(version).release()
+
     def status(self, version):
         return status.read(self._state(version), max_lag_s=60)[0]
 

@@ -90,6 +90,9 @@ def full(
     only: Annotated[
         list[str] | None, typer.Option(help="Load just this source, while the stream runs on.")
     ] = None,
+    changed: Annotated[
+        bool, typer.Option("--changed", help="Apply only the rows that differ from the store's.")
+    ] = False,
     allow_deletes: AllowDeletes = False,
     allow_gap: AllowGap = False,
     rewind: Annotated[
@@ -106,7 +109,9 @@ def full(
     json: Summary = False,
 ) -> None:
     """Load a snapshot or an archive, and build every row. Run it again to resume."""
-    flags = passes.Flags(as_of, allow_deletes, allow_gap, rewind, again, only=only or ())
+    flags = passes.Flags(
+        as_of, allow_deletes, allow_gap, rewind, again, only=only or (), changed=changed
+    )
     with summary("full", json) as found:
         action = partial(passes.full, inputs=input, flags=flags)
         found["counts"] = drive("full", job, on, conf, store, action, error_budget)

@@ -33,13 +33,13 @@ from tidemill.model.job import Chain, Job
 from tidemill.model.records import pack
 from tidemill.model.schemas import Table
 from tidemill.model.settings import Tuning
-from tidemill.state import clashes
+from tidemill.state import clashes, fences
 from tidemill.state.batches import BatchMarker
 from tidemill.state.cache import Cache, renew_tokens
 from tidemill.state.cells import accepted, floor_for, newest
 from tidemill.state.fanouts import PAGE_ROWS, FanOuts
 from tidemill.state.keys import after
-from tidemill.state.layout import MIRROR, STAMP
+from tidemill.state.layout import MIRROR
 from tidemill.state.outbox import KeyOutbox
 from tidemill.state.rows import RowCodec, full_width
 from tidemill.state.state import TAKEN_OVER, Garbage, View
@@ -121,13 +121,14 @@ class Writer:
         If the changes are read again after a crash, with the same versions, say `is_logged`.
         `defer` may be given the indirect part of the work, and must then see to its `propagate`.
         """
-        view, changes = self._view(afresh=True), list(changes)
+        changes = list(changes)
         counts = Counter(map(attrgetter("source"), changes))
-        changes = _not_stale(changes, view.floors)
-        stale = counts.total() - len(changes)
-        wholesale = [change for change in changes if change.key == EVERY_KEY]
-        cascades = [change for change in wholesale if change.value]
-        with self._batch.in_progress():
+        with self._batch.in_progress():  # first, so that a new fence waits for an earlier view
+            view = self._view(afresh=True)
+            changes = fences.not_stale(self.state, changes, view)
+            stale = counts.total() - len(changes)
+            wholesale = [change for change in changes if change.key == EVERY_KEY]
+            cascades = [change for change in wholesale if change.value]
             changes = self.admit([c for c in changes if c.key != EVERY_KEY], bool(cascades))
             absorb = partial(Writer.absorb, view=view, is_logged=is_logged)
             pending = merged(self._each(absorb, _pieces(changes, self._tuning.page_rows)))
@@ -175,6 +176,7 @@ class Writer:
         rows, current = self.state.get_with_view(latest)
         if current.generation != generation:
             raise TakenOver(TAKEN_OVER)
+        fences.check_not_overtaken(view.release, current.release)
         guards = skipper.take_guards(rows)
         self._cache.keep({r: (floors[s], token, rows.get(r)) for r, s in looked_up.items()})
         read_back = ((latest[row].source, latest[row].key, cells) for row, cells in rows.items())
@@ -342,7 +344,7 @@ class Writer:
                 todo += self._cascader.owed(pending, view)
 
     def _delete(self, garbage: Garbage) -> None:
-        self.state.delete(garbage)
+        self.state.prune(garbage)
 
     def _reject_patches(self, patches: dict[bytes, Change], generation: bytes) -> None:
         for change in _lacking(patches, self.state.get(patches), self.state.floors()).values():
@@ -379,21 +381,6 @@ class Writer:
                 start = self.mirror.prefixes[root]
                 for pending in self.build_range(chain, start, after(start)):
                     self.propagate(pending)
-
-
-def _not_stale(changes: list[Change], floors: Mapping[str, bytes]) -> list[Change]:
-    """Leave out those that the last snapshot, or a truncate, has replaced."""
-    lowest = {name: floor[STAMP.version] for name, floor in floors.items() if type(floor) is bytes}
-
-    def is_current(change: Change) -> bool:
-        floor = floor_for(STAMP.join(0, change.version), floors[change.source])
-        return change.version >= floor[STAMP.version]
-
-    return [
-        c
-        for c in changes
-        if (c.version >= lowest[c.source] if c.source in lowest else is_current(c))
-    ]
 
 
 def _pieces(items: list[T], size: int) -> list[list[T]]:

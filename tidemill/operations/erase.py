@@ -30,7 +30,15 @@ from tidemill.state.values import MessageLetter, PatchLetter, RecordLetter
 from tidemill.stores import Cells
 
 SHORTEST, PAGE_ROWS, MASK = 4, 200, "[erased]"
-DISPOSABLE = layout.TRACE, layout.SUSPECT, layout.RUNNING, layout.DONE, layout.STALL, layout.OUTBOX
+DISPOSABLE: list[Keyspace[Any]] = [
+    layout.TRACE,
+    layout.SUSPECT,
+    layout.RUNNING,
+    layout.DONE,
+    layout.STALL,
+    layout.OUTBOX,
+    layout.STAGED,
+]
 MESSAGES = "place", "error", "ended", "refusal", "dropping", "troubles", "hot_keys"
 MASKED: list[Keyspace[Any]] = [layout.LETTER, layout.HISTORY, layout.HEARTBEAT, layout.DUMP_NOTE]
 Rows = dict[bytes, Cells]

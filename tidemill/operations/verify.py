@@ -24,8 +24,7 @@ from tidemill.runtime.tasks.checks import CheckRoots, CheckRows, Span
 from tidemill.runtime.tasks.compare import Check, Comparer
 from tidemill.runtime.tasks.load import Load
 from tidemill.runtime.tasks.ranges import row_ranges
-from tidemill.state import fanouts
-from tidemill.state.batches import in_progress
+from tidemill.state import batches, fanouts
 from tidemill.state.heartbeat import peers
 from tidemill.state.layout import OWED, VERIFIED
 from tidemill.state.mirror import ROWS_PER_CUT
@@ -142,7 +141,6 @@ class Verification:
         for _ in range(LOOKS):
             if wrong:
                 self._await_batches()
-                self._await_batches()  # those to which the first have left their rebuilds
                 self._await_fanouts()
                 wrong = _persisting(comparer, wrong)
         names = {each.name for each in wrong + failed}
@@ -153,16 +151,15 @@ class Verification:
 
     def _await_batches(self) -> None:
         state, lease_s = self.driver.state, self.driver.tuning.lease_s
-        waiting, patience = in_progress(state), time.monotonic() + 10
+        patience = time.monotonic() + 10
         # A batch that is older than a lease has lost its writer.
-        while waiting := {each for each in waiting if time.time() < each[1] + lease_s}:
+        for waiting in batches.awaited(state, lease_s):
             if self.driver.stop.wait(0.05):
                 raise Stopped("stopped")
             if time.monotonic() > patience:
                 left_s = max(began for _, began in waiting) + lease_s - time.time()
                 log.warning("waiting up to %.0f s for a slow, or killed, stream's batch", left_s)
                 patience = math.inf
-            waiting &= in_progress(state)
 
     def _await_fanouts(self) -> None:
         """Wait for those that are owed now, as long as some worker gets on with them."""

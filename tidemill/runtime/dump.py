@@ -213,8 +213,9 @@ class Dump:
         state = self.state
 
         def finished(release: Release) -> Release:
-            # A rebuild cannot stand in for a `full` that has yet to read its archive.
-            unfinished = "full" if release.is_replaying else ""
+            # A rebuild cannot stand in for a `full` that has yet to take in all of its input.
+            is_owed = release.is_replaying or state.job.captured.keys() & release.unapplied
+            unfinished = "full" if is_owed else ""
             return replace(
                 fills.after_a_dump(release), stale=[], building=[], unfinished=unfinished
             )

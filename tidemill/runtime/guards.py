@@ -22,12 +22,15 @@ MAX_BYTES_AHEAD = 8 << 30
 def check_floor(
     state: State, upstream: Upstream, position: Position, only: Collection[str] = ()
 ) -> None:
-    if releases.is_new_log(state.release(), upstream):
+    if releases.is_new_log(release := state.release(), upstream):
         return
     stamps, sources = state.stamps(), state.job.captured_by(upstream.name)
-    sources = [source for source in sources if not only or source.name in only]
-    for floor in filter(None, (stamps.get(upstream.floor_name(source)) for source in sources)):
+    for source in (source for source in sources if not only or source.name in only):
+        if not (floor := stamps.get(upstream.floor_name(source))):
+            continue
         epoch, reached, _ = split_version(floor[STAMP.version])
+        if source.name in release.fences:
+            reached = max(reached, release.snapshot_of(source, upstream).position)
         if (upstream.epoch, position) < (epoch, reached):
             ours, theirs = map(upstream.describe, (position, reached))
             raise TidemillError(

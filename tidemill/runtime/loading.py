@@ -27,7 +27,7 @@ from tidemill.runtime.tasks.events import Replay, Survey
 from tidemill.runtime.tasks.load import Compare, Load
 from tidemill.runtime.tasks.mend import SweepIndex
 from tidemill.runtime.tasks.ranges import Complete, Count, Prune, Recascade, is_replaced
-from tidemill.state import drifts, releases
+from tidemill.state import batches, drifts, fences, releases
 from tidemill.state.keys import after
 from tidemill.state.layout import DOUBT, POSITION, STAMP
 from tidemill.state.letters import DeadLetters
@@ -49,6 +49,7 @@ class Flags(NamedTuple):
     sends: bool = True
     """False for `verify --repair`, which goes on to the receivers itself."""
     only: Sequence[str] = ()
+    changed: bool = False
     rolls_back: str = ""
     """The revision that a rollback leaves."""
 
@@ -83,6 +84,8 @@ class Full:
             self._check_all_given()
         generation = self._before.generation + is_renewed
         stamps = self._stamps(generation)
+        is_whole = not dump.is_resumed and stamps.keys() == job.floors.keys()
+        lost = batches.overdue(self._state) if is_whole else set()
         counts = self._load(stamps)
         if not dump.is_in_effect:
             self._check_loaded(stamps, counts)
@@ -97,6 +100,7 @@ class Full:
         mends = self._flags.mend or release.is_stale or bool(self._state.noted(DOUBT))
         whole = [n for n, s in job.captured.items() if self._origins.keys() >= set(s.upstreams)]
         counts += building.build(dump, release, mends, loaded=whole)
+        batches.forget(self._state, lost)
         return self._prune(stamps, counts)
 
     def _stamps(self, generation: int) -> dict[str, bytes]:
@@ -219,7 +223,8 @@ class Full:
         if is_narrower or (not stored.has_archive and stored.horizons != before.horizons):
             raise TakenOver("a stream began on this store while the dump was loading: run it again")
         self._check_floors()  # a truncate may have come since
-        release = releases.following(stored, ours, generation)
+        names = {source.name for source, _ in self._loaded.values()}
+        release = fences.without(releases.following(stored, ours, generation), names)
         is_replaying = bool(self._archive or self._polled)
         return replace(
             releases.without_horizons(release) if revives else release,
@@ -300,7 +305,7 @@ class Reload(Full):
         def following(stored: Release) -> Release:
             widening.check(self._state, stored, self._era)
             self._check_floors()  # a truncate may have come since
-            release = releases.following(stored, self._state.ours)
+            release = fences.without(releases.following(stored, self._state.ours), only)
             if self._era:
                 release = replace(release, holds=self._state.ours.holds)
             return replace(

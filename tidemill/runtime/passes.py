@@ -1,7 +1,9 @@
 """`full` and `rebuild`, from their first checks to the receivers."""
 
+import logging
+import uuid
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -14,7 +16,7 @@ from tidemill.model.errors import (
     TidemillError,
     unknown,
 )
-from tidemill.runtime import building, sending, widening
+from tidemill.runtime import building, differences, sending, widening
 from tidemill.runtime.driver import Driver
 from tidemill.runtime.dump import Dump, check_job
 from tidemill.runtime.loading import Flags as Flags
@@ -27,9 +29,9 @@ from tidemill.state.state import State
 from tidemill.state.values import EVERY_PART, Release
 
 MAX_SEARCHED_BYTES = 256 << 20
-
-
 NO_FLAGS, MENDING = Flags(), Flags(mend=True)
+
+log = logging.getLogger("tidemill")
 
 
 def full(driver: Driver, inputs: Given, flags: Flags = NO_FLAGS) -> Counter[str]:
@@ -74,16 +76,25 @@ def load(
     """With `flags.only`, the workers have been mirroring its `needs` since this era began."""
     identity = [origin.identity for origin in origins], flags.rewind, flags.only, era
     is_live = any(isinstance(origin, Live) for origin in origins)
-    with Dump(driver, "full", identity, flags.again, is_live, flags.rolls_back) as dump:
+
+    def dump(identity: object, passes: Callable[[Dump], Full]) -> Counter[str]:
+        with Dump(driver, "full", identity, flags.again, is_live, flags.rolls_back) as begun:
+            try:
+                counts = passes(begun).run()
+            except StepError as error:
+                error.args = (f"{_place(driver, origins, error)}{error}",)
+                raise
+        return counts + sending.settle(driver) if flags.sends else counts
+
+    if flags.changed:
         try:
-            if needs and flags.only:
-                counts = Reload(dump, origins, flags, needs, era).run()
-            else:
-                counts = Full(dump, origins, flags).run()
-        except StepError as error:
-            error.args = (f"{_place(driver, origins, error)}{error}",)
-            raise
-    return counts + sending.settle(driver) if flags.sends else counts
+            differences.check(driver, origins, flags)
+            return dump(uuid.uuid4().hex, lambda d: differences.Differences(d, origins, flags))
+        except differences.NeedsAll as reason:
+            log.warning("%s, so this is a plain `full`", reason)
+    if needs and flags.only:
+        return dump(identity, lambda begun: Reload(begun, origins, flags, needs, era))
+    return dump(identity, lambda begun: Full(begun, origins, flags))
 
 
 def _needs_beside(state: State, flags: Flags) -> Needs:

@@ -17,7 +17,7 @@ from tidemill.model.job import Job
 from tidemill.model.settings import Tuning
 from tidemill.runtime.stream.reader import Reader
 from tidemill.runtime.stream.readers import Readers
-from tidemill.runtime.tasks import export, mend, sending
+from tidemill.runtime.tasks import differences, export, mend, sending
 from tidemill.runtime.tasks.checks import CheckRoots, CheckRows
 from tidemill.runtime.tasks.events import Expire, Fire, Redo, Replay, Survey
 from tidemill.runtime.tasks.load import Compare, Load
@@ -39,6 +39,12 @@ QUIET_COLLECTIONS_S = {2: 60, 1: 2}
 
 Loading = Survey | Load | Compare | Count | Complete | Replay
 Building = Build | Redo | Fire | Expire | Prune | Recascade
+Differing = (
+    differences.Stage
+    | differences.Differ
+    | differences.ApplyDifferences
+    | differences.FinishFanOuts
+)
 Mending = (
     mend.CopyLayer
     | mend.FillIndex
@@ -55,7 +61,15 @@ Mending = (
 Sending = sending.SweepReceiver | sending.SendRange | sending.SendOutbox | sending.FillReplica
 Exporting = export.MeasureDecimals | export.Export
 _decode_task = msgspec.json.Decoder(
-    Loading | Building | Mending | Sending | Exporting | CheckRoots | CheckRows | Preview
+    Loading
+    | Building
+    | Differing
+    | Mending
+    | Sending
+    | Exporting
+    | CheckRoots
+    | CheckRows
+    | Preview
 ).decode
 
 

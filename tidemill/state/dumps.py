@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from tidemill.model.times import UNITS, now_ms
+from tidemill.state import staging
 from tidemill.state.layout import DUMP_NOTE, PLAN
 from tidemill.state.state import State
 from tidemill.state.tasks import TaskStatus
@@ -36,5 +37,6 @@ def may_resume(note: DumpNote) -> bool:
 def forget(state: State, found: Iterable[DumpNote]) -> None:
     for note in found:
         TaskStatus(state, "", note.run).clear(finished=True)
+        staging.forget(state, note.run)
         state.delete(state.get([PLAN.join(note.run)]))
         state.delete({DUMP_NOTE.join(note.run): [DUMP_NOTE.cell.name]})

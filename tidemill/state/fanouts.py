@@ -110,7 +110,7 @@ class FanOuts:
         else:
             owed[name] = self._save(row, name, msgspec.structs.replace(current, cursor=keys[-1]))
         if done:
-            state.delete({row: done})
+            state.prune({row: done})
         for each in done:
             owed.pop(each, None)
 

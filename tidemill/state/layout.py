@@ -119,7 +119,7 @@ LETTER = Keyspace(b"dead/", Cell[Letter](b"letter", LETTERS, msgspec.msgpack), i
 HEARTBEAT = Keyspace(b"pulse/", Cell(b"pulse", Heartbeat), worker=REST)
 """The latest heartbeat of a worker, or of `dump`."""
 BATCH = Keyspace(b"flight/", Cell(b"since", bytes), writer=REST)
-"""When the writer's batch in progress began, in seconds. Empty between batches."""
+"""When the writer's batch in progress began, in seconds. Empty between batches, 0 if it failed."""
 WATERMARK = Keyspace(b"progress/", Cell(b"", Watermark), reader=REST)
 """A cell for each input and partition."""
 POSITION = Keyspace(b"position/", Cell(b"at", str), reader=REST, input=REST)
@@ -136,6 +136,16 @@ DUMP_NOTE = Keyspace(b"dumps/", Cell(b"note", DumpNote), run=REST)
 """A dump that is running, has stopped or was refused."""
 PLAN = Keyspace(b"plan/", Cell(b"", Plan, msgspec.msgpack), run=REST)
 """A cell for each upstream whose database that dump reads."""
+STAGED = Keyspace(
+    b"staged/",
+    Cell(b"", list[tuple[bytes, bytes]], msgspec.msgpack),
+    run=REST,
+    kind=REST,
+    source=REST,
+    range=REST,
+    digest=REST,
+)
+"""Some keys and packed records that `full --changed` has set aside, while it runs."""
 CASCADE = Keyspace[bytes](b"k", source_and_fields=HASH, parent=REST)
 """A cell for each `STAMP` at which that parent went, with what its children get."""
 CLASH = Keyspace(b"clash/", Cell(b"since", int), source=REST, key=REST)

@@ -75,6 +75,9 @@ class State:
     def delete(self, rows: Mapping[bytes, Collection[bytes]]) -> None:
         self.store.delete(self.table, rows)
 
+    def prune(self, rows: Garbage) -> None:
+        self.store.prune(self.table, rows)
+
     def scan(self, start: bytes, stop: bytes | None, limit: int) -> dict[bytes, Cells]:
         return self.store.scan(self.table, start, stop, limit)
 

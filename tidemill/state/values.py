@@ -185,6 +185,12 @@ class Release(msgspec.Struct, frozen=True):
     """Both are by upstream. The nameless one has `epoch`."""
     reloads: dict[str, SnapshotMark] = {}
     """Named as `floors`: the snapshots of single sources, since that of their upstream."""
+    fences: dict[str, bytes] = {}
+    """By source, the version of the last `full --changed`. Changes below it are dropped."""
+    coming_fences: dict[str, bytes] = {}
+    """Those of one that is comparing. A writer with a change below one clears them all."""
+    unapplied: list[str] = []
+    """The sources that have their fence, but perhaps not yet their differences."""
     rereads: dict[str, int] = {}
     """By upstream, how often such a snapshot has had the streams read their input again."""
     rewinds: int = 0

@@ -36,7 +36,7 @@ class Count(Range, frozen=True, tag="Count"):
         state, counts, source = writer.state, writer.counts, writer.state.job.sources[self.source]
         name = state.job.upstreams[self.upstream].floor_name(source)
         floors, stamp, raised = state.floors(), self.stamps[name], state.floors(self.stamps)
-        floor, version = floors[self.source], stamp[STAMP.version]
+        floor, version, ticket = floors[self.source], stamp[STAMP.version], state.ticket()
 
         def is_older(cells: Cells) -> bool:
             # In a new generation the stream will bring the later changes again.
@@ -60,7 +60,9 @@ class Count(Range, frozen=True, tag="Count"):
             counts[f"old:{name}"] += sum(is_replaced(n, stamp) for c in mixed.values() for n in c)
             # Loading is blind, so it may have put a child under a parent that it has since left.
             newer = {row: cells for row, cells in mixed.items() if max(cells) > stamp}
-            writer.mirror.index(((self.source, r[MIRROR.key], newer[r]) for r in newer), floors)
+            # And a writer that died may have left a key index behind, which a fence relies on.
+            rows = ((self.source, row[MIRROR.key], cells) for row, cells in newer.items())
+            writer.mirror.index(rows, floors, 0 if source.is_sharded else ticket)
             yield
 
 
