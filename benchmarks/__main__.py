@@ -5,29 +5,45 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from benchmarks import catalog, chart, engines, events, features, latency, operations
+from benchmarks import (
+    catalog,
+    chart,
+    engines,
+    events,
+    features,
+    latency,
+    less_work,
+    operations,
+    release,
+)
 
 PARTS = {
     "by-hand": catalog.by_hand,
     "peers": engines.peers,
     "containers": catalog.containers,
     "latency": latency.latency,
-    "scale": catalog.scale,
+    "differences": less_work.differences,
+    "hot-key": less_work.hot_key,
+    "scale": less_work.scale,
+    "churn": less_work.churn,
     "events": events.events,
     "operations": operations.operations,
     "features": features.features,
 }
+BESIDE_A_RELEASE = {"release": release.throughput, "release-latency": release.latency}
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+parser.add_argument("--only", nargs="+", choices=[*BESIDE_A_RELEASE, *PARTS])
 parser.add_argument("--items", type=int, default=100_000, help="and as many changes")
 parser.add_argument("--runs", type=int, default=3, help="to take the median of")
 parser.add_argument("--chart", type=Path, help="an SVG file to draw the targets in")
-parser.add_argument("--against", type=Path, help="compare only with this `tidemill` command")
+parser.add_argument("--against", type=Path, help="the `tidemill` command of another release")
 options = parser.parse_args()
-parts = [PARTS[name] for name in options.only]
-if options.against:
-    parts = [partial(catalog.earlier, command=options.against)]
+beside = {name: partial(part, command=options.against) for name, part in BESIDE_A_RELEASE.items()}
+known = (beside if options.against else {}) | PARTS
+if set(options.only or ()) - known.keys():
+    parser.error("a comparison with a release needs --against")
+parts = [known[name] for name in options.only or known]
 
 print("| work / baseline | Tidemill | baseline | ratio | target |\n|---|---|---|---|---|")
 results = []

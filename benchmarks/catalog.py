@@ -1,4 +1,4 @@
-"""The catalog's dump and stream: beside hand-written programs, on each container, and at scale."""
+"""The catalog's dump and stream: beside hand-written programs, and on each container."""
 
 import sys
 from collections.abc import Iterator
@@ -13,6 +13,8 @@ from benchmarks.plain import Plain
 from tests.support.helpers import CATALOG, TIDEMILL, wrong
 from tests.support.shop import Event, History, write_lines
 
+SMALL_CHANGES = 400, 600, 0, 0
+"""The weights for changes of items and skus alone."""
 SLOW_SHARE = 50
 """The plain script gets this much less input."""
 
@@ -39,14 +41,13 @@ class Bench:
         *options: object,
         job: Path = CATALOG,
         stream: bool = True,
-        program: tuple[str, ...] = TIDEMILL,
     ) -> tuple[Cost, ...]:
         with fresh(kind) as store:
             site = job, "--store", store, *options, "--input"
-            costs = [cost(*program, "full", *site, self.history.snapshot)]
+            costs = [cost(*TIDEMILL, "full", *site, self.history.snapshot)]
             assert not wrong(store, self.history.before, job)
             if stream:
-                costs.append(cost(*program, "stream", *site, self.changes, "--until-idle"))
+                costs.append(cost(*TIDEMILL, "stream", *site, self.changes, "--until-idle"))
                 assert not wrong(store, self.history.after, job)
         return tuple(costs)
 
@@ -91,16 +92,6 @@ def by_hand(bench: Bench) -> Iterator[Result]:
                 yield Result(f"{work} / one process", took["ours"], took["one"])
 
 
-def earlier(bench: Bench, command: Path) -> Iterator[Result]:
-    """Beside the `tidemill` command of another release."""
-    bench.resized(bench.items // SLOW_SHARE).tidemill("HBase")  # warms the servers up
-    for kind in "embedded", "HBase":
-        theirs = partial(bench.tidemill, kind, program=(str(command),))
-        costs = medians(bench.runs, {"ours": partial(bench.tidemill, kind), "theirs": theirs})
-        for name, ours, other in zip(("full", "stream"), *costs.values(), strict=True):
-            yield Result(f"{name}, {kind} / other release", ours.seconds, other.seconds, target=1)
-
-
 def containers(bench: Bench) -> Iterator[Result]:
     """Start-up is the time of the same command on a handful of rows."""
     sizes = bench, bench.resized(20)
@@ -121,11 +112,3 @@ def containers(bench: Bench) -> Iterator[Result]:
         yield Result(f"full on {on} / local", net(on, 0), net("local", 0), target=1.3)
     for stage, name in enumerate(("full", "stream")):
         yield Result(f"{name} on beam / local", net("beam", stage), net("one", stage), target=1.3)
-
-
-def scale(bench: Bench) -> Iterator[Result]:
-    sizes = bench.resized(10 * bench.items), bench
-    costs = medians(bench.runs, {size: partial(size.tidemill, "embedded") for size in sizes})
-    large, small = (full.then(stream) for full, stream in costs.values())
-    yield Result("ten times the input: time", large.seconds, small.seconds, target=12)
-    yield Result("ten times the input: heap", large.megabytes, small.megabytes, "MB", 1.5)

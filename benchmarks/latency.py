@@ -1,4 +1,4 @@
-"""From a line in a file to its row in HBase: when idle, under load, and under skew."""
+"""From a line in a file to its row in HBase: when calm, and under skew."""
 
 import itertools
 import json
@@ -14,12 +14,12 @@ from pathlib import Path
 
 import happybase
 
-from benchmarks.catalog import Bench
-from benchmarks.measure import Cost, Result, fresh, medians, profile
-from tests.support.helpers import CATALOG, eventually, run, running, wrong
+from benchmarks.catalog import SMALL_CHANGES, Bench
+from benchmarks.measure import Cost, Result, cost, fresh, medians, profile
+from tests.support.helpers import CATALOG, TIDEMILL, eventually, running, wrong
 from tests.support.shop import Event, Shop
 
-SECONDS, PROBES_A_SECOND, CALM_RATE = 8, 30, 200
+SECONDS, PROBES_A_SECOND, CALM_RATE = 10, 300, 200
 PROBES_FROM = 10**9
 ROOMY = 10**9
 
@@ -27,7 +27,10 @@ ROOMY = 10**9
 class Traffic:
     """A shop whose changes go to a file, in a table that follows it."""
 
-    def __init__(self, items: int, folder: Path, store: str) -> None:
+    def __init__(
+        self, items: int, folder: Path, store: str, program: tuple[str, ...] = TIDEMILL
+    ) -> None:
+        self._program = program
         self.shop, self._store, self._log = Shop(items), store, folder / "log"
         self._log.touch()
         self._site = CATALOG, "--store", store, "--input"
@@ -39,35 +42,41 @@ class Traffic:
         self.shop.tables["seller"][-1] = {"id": -1, "name": "Busy", "country": "NO"}
         for key in range(items - 200, items):
             self.shop.tables["item"][key]["seller_id"] = -1
-        run("full", *self._site, self.shop.snapshot(folder / "snapshot"))
+        cost(*program, "full", *self._site, self.shop.snapshot(folder / "snapshot"))
 
     def small_change(self) -> Event:
-        return self.shop.change(weights=(400, 600, 0, 0))
+        return self.shop.change(SMALL_CHANGES)
 
     def rename(self, seller: int) -> Event:
         row = self.shop.tables["seller"][seller]
         return self._upsert("seller", row | {"name": f"Shop {next(self._serial)}"})
 
     def p99(
-        self, rate: float, change: Callable[[], Event], *options: object, first: int | None = None
+        self,
+        rate: float,
+        change: Callable[[], Event],
+        *options: object,
+        first: int | None = None,
+        seconds: float = SECONDS,
     ) -> tuple[Cost]:
         """Send probes beside `rate` changes a second. `first` is a seller to rename beforehand."""
         prefix, done = self._store.split("/")[-1], threading.Event()
+        command = "stream", *self._site, self._log
         with (
-            running("stream", *self._site, self._log, *options, stderr=subprocess.DEVNULL),
+            running(*command, *options, program=self._program, stderr=subprocess.DEVNULL),
             closing(happybase.Connection("127.0.0.1", table_prefix=prefix)) as connection,
         ):
             table = connection.table("catalog")
-            self._probe(table, 1)  # waits for the stream to start
+            self._probe(table, 0.1)  # waits for the stream to start
             load = threading.Thread(target=self._load, args=(rate, change, done))
             load.start()
             self._probe(table, 2)  # lets the batches settle
             if first is not None:
                 self._send(partial(self.rename, first))
-            delays = self._probe(table, SECONDS)
+            delays = self._probe(table, seconds)
             done.set()
             load.join()
-        run("stream", *self._site, self._log, "--until-idle")
+        cost(*self._program, *command, "--until-idle")
         return (Cost(statistics.quantiles(delays, n=100, method="inclusive")[98]),)
 
     def check(self) -> None:
@@ -101,7 +110,7 @@ class Traffic:
                 row |= {"price_cents": 1, "status": "on_sale"}
                 self._send(partial(self._upsert, "item", row))
                 waiting[b"%d" % key] = due.pop(0)
-            for key, _ in table.rows(list(waiting)[:20], ["d:id"]) if waiting else ():
+            for key, _ in table.rows(list(waiting)[:100], ["d:id"]) if waiting else ():
                 delays.append(time.monotonic() - waiting.pop(key))
             assert time.monotonic() < started + 300, "the stream has stalled"
             time.sleep(0.01)
@@ -109,7 +118,6 @@ class Traffic:
 
 
 def latency(bench: Bench) -> Iterator[Result]:
-    top = bench.items / bench.tidemill("HBase")[1].seconds
     with tempfile.TemporaryDirectory() as folder, fresh("HBase") as store:
         traffic = Traffic(bench.items, Path(folder), store)
         small, turns = traffic.small_change, itertools.count()
@@ -122,8 +130,6 @@ def latency(bench: Bench) -> Iterator[Result]:
 
         calm = partial(traffic.p99, CALM_RATE)
         trials = {
-            "idle": partial(traffic.p99, 0, small),
-            "loaded": partial(traffic.p99, top / 2, traffic.shop.change),
             "calm": partial(calm, small),
             "beam": partial(calm, small, "--on", "beam"),
             "hot": partial(calm, skewed),
@@ -133,9 +139,6 @@ def latency(bench: Bench) -> Iterator[Result]:
         }
         p99 = {name: 1000 * c.seconds for name, [c] in medians(bench.runs, trials).items()}
         traffic.check()
-    yield Result(
-        f"p99 at {top / 2:,.0f} changes a second / idle", p99["loaded"], p99["idle"], "ms", 10
-    )
     yield Result("p99 on beam / local", p99["beam"], p99["calm"], "ms")
     yield Result("p99 beside a hot key / without", p99["hot"], p99["calm"], "ms", 2)
     yield Result("p99 beside a fan-out / without", p99["fan-out"], p99["calm"], "ms", 2)

@@ -1,5 +1,6 @@
 """Time and memory of a command, and the ratios that they come to."""
 
+import os
 import statistics
 import subprocess
 import tempfile
@@ -21,6 +22,8 @@ class Cost(NamedTuple):
     megabytes: float = 0
     """The peak of all its processes' resident memory, but for mapped files."""
     cpu_s: float = 0
+    mutations: float = 0
+    """The rows that it has put to or deleted from in HBase."""
 
     def then(self, other: "Cost") -> "Cost":
         peak = max(self.megabytes, other.megabytes)
@@ -41,7 +44,7 @@ class Result(NamedTuple):
 
     def __str__(self) -> str:
         target = self.target and f"{self.target:g}: {'met' * self.is_met or '**missed**'}"
-        figures = (f"{_rounded(each)} {self.unit}" for each in (self.ours, self.baseline))
+        figures = (f"{_rounded(each)} {self.unit}".strip() for each in (self.ours, self.baseline))
         return f"| {' | '.join([self.work, *figures, _rounded(self.ratio), target or ''])} |"
 
     @property
@@ -69,6 +72,14 @@ def cost(*command: object, **options: Any) -> Cost:
         log.seek(0)
         assert not process.returncode, log.read().decode()[-3000:]
     return Cost(seconds, peak / 2**20, sum(after[2:4]) - sum(before[2:4]))
+
+
+def counted(*command: object) -> Cost:
+    """As `cost`, with the mutations."""
+    with tempfile.NamedTemporaryFile() as file:
+        hook = {"PYTHONPATH": str(Path(__file__).with_name("counting")), "MUTATIONS": file.name}
+        spent = cost(*command, env=os.environ | hook)
+        return spent._replace(mutations=sum(map(int, file)))
 
 
 def timed(action: Callable[..., object], *arguments: Any, **options: Any) -> Cost:

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.measure import cost, fresh, profile, timed
+from benchmarks.catalog import SMALL_CHANGES
+from benchmarks.measure import counted, fresh, profile, timed
 from scripts.servers.hbase import GATEWAY, MASTER
 from tests.support.helpers import CATALOG, TIDEMILL, run, wrong
 from tests.support.shop import Shop, write_lines
@@ -30,12 +31,12 @@ def main(batch: int = 4000) -> None:
         folder, site = Path(name), (CATALOG, "--store", location, "--input")
         run("full", *site, shop.snapshot(folder / "snapshot"))
         # Items and skus only: a change to a seller costs as much as the rows that it reaches.
-        changes = (shop.change(weights=(400, 600, 0, 0)).debezium() for _ in range(CHANGES))
+        changes = (shop.change(SMALL_CHANGES).debezium() for _ in range(CHANGES))
         log = write_lines(folder / "log", changes)
         conf = profile(folder, processes=1, batch_records=batch)
 
         before = servers_cpu_s()
-        worker = cost(*TIDEMILL, "stream", *site, log, "--until-idle", "--conf", conf).cpu_s
+        worker = counted(*TIDEMILL, "stream", *site, log, "--until-idle", "--conf", conf)
         gateway, hbase = (now - then for now, then in zip(servers_cpu_s(), before, strict=True))
         assert not wrong(location, shop.expected())
 
@@ -44,8 +45,9 @@ def main(batch: int = 4000) -> None:
             [counts] = (Counter(pulse.counts) for pulse in heartbeats(state) if pulse.id != DUMP)
             tickets = timed(lambda: [store.ticket(state.table) for _ in range(TICKETS)])
 
-    for part, seconds in ("worker", worker), ("gateway", gateway), ("HBase", hbase):
+    for part, seconds in ("worker", worker.cpu_s), ("gateway", gateway), ("HBase", hbase):
         print(f"CPU of the {part}: {1e6 * seconds / CHANGES:.0f} µs a change")
+    print(f"mutations: {worker.mutations / CHANGES:.2f} a change")
     print(f"roots built: {counts['built'] / CHANGES:.2f} a change")
     for call, number in sorted(labelled(counts, "store calls").items()):
         print(f"{call}: {number * batch / CHANGES:.1f} calls for {batch:,} changes")

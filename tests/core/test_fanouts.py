@@ -1,20 +1,14 @@
 import pytest
 
-from tests.support.catalog import JOB, change, renamed
+from tests.support.catalog import JOB, change, names, renamed
 from tests.support.helpers import eventually
 from tidemill import Worker
 from tidemill.core.writer import Writer
 from tidemill.model.settings import Tuning
 from tidemill.state import fanouts
 from tidemill.state.heartbeat import Reporter
-from tidemill.state.rows import RowCodec
 from tidemill.state.values import Heartbeat
 from tidemill.stores.memory import MemoryStore
-
-
-def names(store):
-    rows = sorted(RowCodec(JOB.table("catalog")).export(store), key=lambda row: row["id"])
-    return [row["seller_name"] for row in rows]
 
 
 def stocked(store, worker=""):

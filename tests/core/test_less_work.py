@@ -4,8 +4,7 @@ import threading
 
 import pytest
 
-from tests.core.test_fanouts import names
-from tests.support.catalog import JOB, change, renamed
+from tests.support.catalog import JOB, change, names, renamed
 from tests.support.helpers import (
     CATALOG,
     append,

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.stores.test_hbase import connect
+from tests.support.helpers import connect
 from tidemill import open_store
 from tidemill.stores import folds
 

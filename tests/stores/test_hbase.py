@@ -4,19 +4,13 @@ import socket
 import struct
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 
-import happybase
 import pytest
 from Hbase_thrift import Mutation
 
 from scripts.servers.hbase import gateway_command
-from tests.support.helpers import CATALOG, full
+from tests.support.helpers import CATALOG, connect, full
 from tidemill import TidemillError, open_store
-
-
-def connect(hbase):
-    return closing(happybase.Connection("127.0.0.1", table_prefix=hbase.rpartition("/")[2]))
 
 
 @pytest.fixture

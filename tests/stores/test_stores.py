@@ -54,6 +54,13 @@ def test_pages_cover_a_range_once_and_in_order(store):
     assert len(store.get("t", keys)) == 5000
 
 
+def test_close_keys_are_got_whatever_lies_between_them(store):
+    keys = [b"k" + n.to_bytes(2) for n in range(0, 900) if n % 3]
+    between = [key + bytes([n]) for key in keys[:400] for n in range(4)]
+    store.put("t", {key: {b"v": key} for key in [*keys[1:], *between, b"k\0\3"]})
+    assert store.get("t", keys) == {key: {b"v": key} for key in keys[1:]}
+
+
 def test_the_highest_ticket_sets_the_whole_row_in_any_order(store):
     old, new = store.ticket("state"), store.ticket("state")
     writes = {

@@ -3,6 +3,7 @@
 from tests.support.helpers import CATALOG
 from tidemill.jobfile.load import load_job
 from tidemill.model.change import upsert, version
+from tidemill.state.rows import RowCodec
 
 JOB = load_job(CATALOG)
 
@@ -13,3 +14,8 @@ def change(source, position, **row):
 
 def renamed(position):
     return [change("seller", position, id=7, name=f"v{position}")]
+
+
+def names(store):
+    rows = sorted(RowCodec(JOB.table("catalog")).export(store), key=lambda row: row["id"])
+    return [row["seller_name"] for row in rows]

@@ -9,6 +9,7 @@ from contextlib import closing, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import happybase
 import requests
 
 from tidemill import load_job, open_store
@@ -88,8 +89,8 @@ def run(*arguments, status=0, **options):
 
 
 @contextmanager
-def running(*arguments, **options):
-    with subprocess.Popen([*TIDEMILL, *map(str, arguments)], text=True, **options) as process:
+def running(*arguments, program=TIDEMILL, **options):
+    with subprocess.Popen([*program, *map(str, arguments)], text=True, **options) as process:
         try:
             yield process
         finally:
@@ -106,6 +107,10 @@ def eventually(condition, seconds=90):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.1)
     return result
+
+
+def connect(hbase):
+    return closing(happybase.Connection("127.0.0.1", table_prefix=hbase.rpartition("/")[2]))
 
 
 def services(*arguments):

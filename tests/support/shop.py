@@ -123,6 +123,14 @@ class Shop:
         self.events += 1
         return Event(self.events - 1, table, before, after)
 
+    def touch(self, weights=(400, 570, 28, 2)):
+        """Update a column that the job does not declare."""
+        [table] = self.random.choices(list(FIELDS), weights)
+        while not (row := self.tables[table].get(self._key(table))):
+            pass
+        self.events += 1
+        return Event(self.events - 1, table, row | {"views": 0}, row | {"views": self.events})
+
     def snapshot(self, folder):
         folder.mkdir(parents=True, exist_ok=True)
         for table, rows in self.tables.items():
@@ -167,7 +175,7 @@ class History:
     """A snapshot, the changes after it, and the snapshot after those, in a folder."""
 
     def __init__(self, folder, items, changes, seed=1):
-        shop = Shop(items, seed)
+        self.shop = shop = Shop(items, seed)
         self.snapshot, self.before = shop.snapshot(folder / "snapshot"), shop.expected()
         self.events = [shop.change() for _ in range(changes)]
         self.final, self.after = shop.snapshot(folder / "final"), shop.expected()

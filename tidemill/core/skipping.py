@@ -64,10 +64,20 @@ class Skipper:
                 del rows[row][guard]
         return {row: list(guards) for row, guards in self.guards.items()}
 
+    def has_predecessor(self, row: bytes, cells: Cells, floor: bytes) -> bool:
+        """Say if the row's lowest cell counts, and is below all of this writer's changes."""
+        if row not in self._lowest or type(floor) is not bytes:
+            return False
+        first = min(cells)
+        is_accepted = first == floor or (first[RUN_FIRST_BYTE] and first > floor)
+        return bool(is_accepted) and first < self._generation + self._lowest[row]
+
     def skips(self, row: bytes, cells: Cells, floor: bytes) -> bool:
         """Say if the row was the same before its changes, and at each version since."""
         if len(cells) < 2 or row not in self._lowest:
             return False
+        if len(cells) == 2 and cells[max(cells)][:1] != PARTIAL and len(set(cells.values())) > 1:
+            return False  # as for most real changes
         lowest, cells = self._generation + self._lowest[row], accepted(cells, floor)
         if not (lower := [stamp for stamp in cells if stamp < lowest]):
             return False

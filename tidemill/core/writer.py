@@ -24,6 +24,7 @@ from tidemill.model.change import (
     PARTIAL,
     TOMBSTONE,
     Change,
+    Changes,
     collapse,
     position_of,
     ticket_version,
@@ -131,8 +132,9 @@ class Writer:
             cascades = [change for change in wholesale if change.value]
             changes = self.admit([c for c in changes if c.key != EVERY_KEY], bool(cascades))
             absorb = partial(Writer.absorb, view=view, is_logged=is_logged)
-            pending = merged(self._each(absorb, _pieces(changes, self._tuning.page_rows)))
-            del changes  # the mirrors have them now, and building needs the memory
+            pieces = list(map(Changes, _pieces(changes, 2 * self._tuning.page_rows)))
+            pending = merged(self._each(absorb, pieces))
+            del changes, pieces  # the mirrors have them now, and building needs the memory
             if cascades := [*cascades, *self._cascader.owed(pending, view)]:
                 pending = merged([pending, *self._cascade(cascades, view)])
             if (
@@ -180,7 +182,12 @@ class Writer:
         guards = skipper.take_guards(rows)
         self._cache.keep({r: (floors[s], token, rows.get(r)) for r, s in looked_up.items()})
         read_back = ((latest[row].source, latest[row].key, cells) for row, cells in rows.items())
-        garbage, parents = self.mirror.index(read_back, floors, ticket)
+        entered = {
+            row
+            for row, cells in (rows.items() if is_indexed else ())
+            if cells and skipper.has_predecessor(row, cells, current.floors[latest[row].source])
+        }
+        garbage, parents = self.mirror.index(read_back, floors, ticket, entered)
         for name in self._sharded:
             ours = {row: cells for row, cells in rows.items() if latest[row].source == name}
             clashes.note(self.state, name, ours, floors[name])
@@ -276,7 +283,13 @@ class Writer:
 
         A dump calls this in place of `propagate` where a later pass builds every root anyway.
         """
-        self._each(Writer._delete, list(filter(None, pending.garbage)))
+        garbage: Garbage = {}
+        while pending.garbage:
+            for row, names in pending.garbage.pop().items():
+                garbage[row] = garbage[row] + names if row in garbage else names
+        # In order, since a store's cost goes by the pages or regions that each call touches.
+        for rows in _pieces(sorted(garbage), 4 * self._tuning.page_rows):
+            self.state.prune({row: garbage[row] for row in rows})
 
     def build_roots(self, source: str, roots: Mapping[bytes, str]) -> None:
         """Build roots that no change led to just now, as for a fan-out or a repair."""
@@ -342,9 +355,6 @@ class Writer:
             for piece in _pieces(rows, self._tuning.page_rows):
                 yield (pending := self.absorb(piece, view, is_logged=True))
                 todo += self._cascader.owed(pending, view)
-
-    def _delete(self, garbage: Garbage) -> None:
-        self.state.prune(garbage)
 
     def _reject_patches(self, patches: dict[bytes, Change], generation: bytes) -> None:
         for change in _lacking(patches, self.state.get(patches), self.state.floors()).values():

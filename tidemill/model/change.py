@@ -78,6 +78,17 @@ class Change(msgspec.Struct, frozen=True, array_like=True, gc=False, omit_defaul
     """The lowest version that `collapse` has left out for its sake."""
 
 
+class Changes(list[Change]):
+    """On its way to another process. MessagePack takes a tenth of the time that pickle would."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpack_changes, (pack(list(self)),)
+
+
+def _unpack_changes(data: bytes) -> list[Change]:
+    return msgspec.msgpack.decode(data, type=list[Change])
+
+
 def keyed(source: SourceSchema, raw: Mapping[str, Any]) -> tuple[bytes, bytes]:
     """Return a row's packed key and its packed record."""
     if (value := source.pack_plain(raw)) and len(value) <= MAX_RECORD_BYTES:

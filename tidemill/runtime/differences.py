@@ -118,7 +118,9 @@ class Differences(Full):
         for name, ranges in self._ranges.items():
             cuts = [(start[MIRROR.key], b"") for start, _ in ranges[1:]]
             staging.stage(self._state, [(Pile(run, CUTS, name, 0), cuts)])
-        return self._dump.read("load", [Stage(p, self._at[p.source], run) for p in self._parts])
+        return self._dump.read(
+            "load", [Stage(p, self._at[p.source], run_id=run) for p in self._parts]
+        )
 
     def _compare(self, look: str, read: Counter[str]) -> Counter[str]:
         tasks = [Differ(p.source, *edges, self._at[p.source], p) for p, edges in self._piles(look)]

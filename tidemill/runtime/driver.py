@@ -108,7 +108,8 @@ class Driver:
         files = snapshot.entries()
         name = msgspec.json.encode([self.state.store.location, self.state.job.name, files])
         copies = self.container.share(files, hashlib.sha256(name).hexdigest()[:16])
-        size = self.task_size(self.tuning.task_bytes, sum(file.size for file in files), 1 << 20)
+        # In fewer parts than other passes: each writes the index row of every parent that it names.
+        size = self.task_size(self.tuning.task_bytes, 2 * sum(file.size for file in files), 1 << 20)
         return list(snapshot.parts(size, copies))
 
     def task_size(self, most: int, total: int, least: int) -> int:

@@ -62,7 +62,7 @@ class Dump:
         """The release as this command found it."""
         check_job(state, self.before, again)
         if not self.before:
-            state.store.prepare([state.table, state.sets, OWNERS_TABLE])
+            state.store.prepare([state.table, state.sets, OWNERS_TABLE, *state.job.tables])
         if revisions.is_superseded(state) and not rolls_back:
             log.warning("these are the files of an earlier version, which now replaces the store's")
         parts = command, state.job.logic, state.ours.holds, input

@@ -3,11 +3,13 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import closing
+from itertools import pairwise
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from tidemill.connectors.files.parts import Part
+from tidemill.core.meter import labelled
 from tidemill.core.restarts import log_mark
 from tidemill.core.writer import Writer
 from tidemill.model.errors import (
@@ -29,11 +31,13 @@ from tidemill.runtime.tasks.mend import SweepIndex
 from tidemill.runtime.tasks.ranges import Complete, Count, Prune, Recascade, is_replaced
 from tidemill.state import batches, drifts, fences, releases
 from tidemill.state.keys import after
-from tidemill.state.layout import DOUBT, POSITION, STAMP
+from tidemill.state.layout import DOUBT, MIRROR, POSITION, STAMP
 from tidemill.state.letters import DeadLetters
 from tidemill.state.needs import Needs, has_source, new_fields, of_epoch
 from tidemill.state.state import State
 from tidemill.state.values import RecordLetter, Release, SnapshotMark
+
+MIRRORS = MIRROR.start, after(MIRROR.start)
 
 
 class Flags(NamedTuple):
@@ -184,10 +188,18 @@ class Full:
         parts = list(zip(self._parts, labels, strict=True))
         if not dump.is_resumed and any(taken.is_long for taken in self._taken.values()):
             sampling.try_sample(dump.driver, self._parts)
-        counts = dump.read("load", [Load(part, stamps[name]) for part, name in parts])
+        is_first = not (dump.before or dump.is_resumed or self._state.scan(*MIRRORS, 1))
+        counts = dump.read("load", [Load(part, stamps[name], is_first) for part, name in parts])
+        ordered = [name for name in stamps if _has_each_key_once(name, counts)]
+        counts = Counter({name: n for name, n in counts.items() if not name.startswith("span:")})
+        # With no earlier row, no stream so far and no repeated key, a count would find nothing.
+        is_alone = is_first and not self._state.stored()
+        known = [name for name in ordered if is_alone and len(self._loaded[name][0].upstreams) == 1]
+        counts.update({f"keys:{name}": counts[f"read:{name}"] for name in known})
         tasks = [
             Count(source.name, *edges, upstream.name, stamps, rewinds)
-            for source, upstream in self._loaded.values()
+            for name, (source, upstream) in self._loaded.items()
+            if name not in known
             for edges in dump.driver.ranges(source.name)
         ]
         counts += dump.do("count", tasks)
@@ -356,6 +368,14 @@ class Reload(Full):
             self._state.scan(POSITION.start, after(POSITION.start), 1)
             or log_mark(self._state, upstream).position > (0, 0, 0)
         )
+
+
+def _has_each_key_once(name: str, counts: Counter[str]) -> bool:
+    """Say True if the parts that were loaded are each in order, and do not overlap."""
+    spans = labelled(counts, f"span:{name}")
+    edges = sorted(span.split() for span in spans)
+    is_apart = all(last < first for (_, last), (first, _) in pairwise(edges))
+    return is_apart and sum(spans.values()) == counts[f"read:{name}"]
 
 
 def try_logic(dump: Dump, floors: Mapping[str, bytes]) -> None:

@@ -122,6 +122,20 @@ def in_use(cells: Cells, floor: bytes) -> list[bytes]:
     return stamps[::-1]
 
 
+def outdated(cells: Cells, floor: bytes) -> tuple[Cells, Cells]:
+    """Split a row's cells into those that are still needed, and those that nobody will read."""
+    if len(cells) == 2 and type(floor) is bytes:  # as after most changes
+        low, high = sorted(cells)
+        are_accepted = high[RUN_FIRST_BYTE] and (low[RUN_FIRST_BYTE] or low <= floor)
+        if are_accepted and not cells[high].startswith(PARTIAL):
+            return {high: cells[high]}, {low: cells[low]}
+    settled = accepted(cells, floor)
+    older = settled.keys() - in_use(settled, floor)
+    return {s: cells[s] for s in cells if s not in older}, {
+        s: cells[s] for s in cells if s in older
+    }
+
+
 def fields_of(value: bytes) -> dict[str, Any]:
     """Untyped, since a cell from an earlier generation may have other fields."""
     return _unpack(value.lstrip(PARTIAL))

@@ -6,8 +6,11 @@ So a withdrawal that missed a later version loses to the entry which that versio
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Collection
 from itertools import product
+from typing import Any, NamedTuple
+
+import msgspec
 
 from tidemill.model.change import PARTIAL
 from tidemill.model.errors import InputError
@@ -28,8 +31,15 @@ class Index:
     ) -> None:
         self.key = Key(fields, job.sources[source].types)
         self.prefix = space.join((source, *fields))
+        self._number = _number_reader(fields[0]) if self.key.classes == (int,) else None
 
     def parent(self, value: bytes) -> bytes | None:
+        if self._number:
+            try:
+                number = self._number(value).number
+                return None if number is None else pack((number,))
+            except msgspec.DecodeError:  # a patch, or a value of an earlier type
+                pass
         try:
             return self.key.of(fields_of(value))
         except InputError:
@@ -37,15 +47,30 @@ class Index:
 
     def parents(self, cells: Cells) -> set[bytes]:
         """Return each parent that any of a row's versions names, or could in another order."""
-        values, fields = [value for value in cells.values() if value], self.key.fields
-        if len(values) == 1:  # as most rows have
-            return {parent} if (parent := self.parent(values[0])) else set()
-        if PARTIAL in [value[:1] for value in values]:
+        values, fields = list(filter(None, cells.values())), self.key.fields
+        if len(fields) > 1 and any(value.startswith(PARTIAL) for value in values):
             named = product(
                 *({fields_of(value).get(field) for value in values} for field in fields)
             )
             values = [pack(dict(zip(fields, each, strict=True))) for each in named]
         return set(filter(None, map(self.parent, values)))
+
+    def is_steady(self, cells: Cells) -> bool:
+        """Say if every version names the same parent, or each names none."""
+        values = cells.values()
+        is_whole = all(value and not value.startswith(PARTIAL) for value in values)
+        return is_whole and len(set(map(self.parent, values))) == 1
+
+
+class Reading(NamedTuple):
+    """A mirror row that was read after a ticket was taken."""
+
+    key: bytes
+    cells: Cells
+    staying: Cells
+    """Those of the cells that are not about to be pruned."""
+    is_entered: bool = False
+    """One of its cells is another writer's, who has entered it or will be retried."""
 
 
 class KeyIndexes:
@@ -57,25 +82,35 @@ class KeyIndexes:
         for source, fields in state.job.key_indexes:
             self.of.setdefault(source, []).append(Index(KEY_INDEX, state.job, source, fields))
 
-    def enter(self, source: str, rows: Iterable[tuple[bytes, Cells]], ticket: int) -> None:
-        """Enter each (key, cells) for every parent that those cells name."""
-        entries, indexes = defaultdict(list), self.of.get(source, ())
-        for key, cells in rows if indexes else ():
-            for index in indexes:
-                for parent in index.parents(cells):
+    def enter(self, source: str, records: Collection[tuple[bytes, bytes]], ticket: int) -> None:
+        """Enter each (key, packed record) for the parents that it names."""
+        entries = defaultdict(list)
+        for index in self.of.get(source, ()):
+            for key, value in records:
+                if parent := index.parent(value):
                     entries[index.prefix + parent].append(key)
         if entries:
             self._state.store.enter(self._state.sets, entries, ticket)
 
-    def withdraw(
-        self, source: str, rows: Iterable[tuple[bytes, Cells, Cells]], ticket: int
-    ) -> None:
-        """Withdraw each (key, cells, those that stay) from the parents that only the rest name."""
-        entries, indexes = defaultdict(list), self.of.get(source, ())
-        for key, cells, staying in rows if indexes else ():
-            if not set(cells.values()) <= set(staying.values()):
-                for index in indexes:
-                    for parent in index.parents(cells) - index.parents(staying):
-                        entries[index.prefix + parent].append(key)
-        if entries:
-            self._state.store.withdraw(self._state.sets, entries, ticket)
+    def update(self, source: str, rows: Collection[Reading], ticket: int) -> None:
+        """Enter each for the parents that its staying cells name. Withdraw it from the others."""
+        entered, withdrawn = defaultdict(list), defaultdict(list)
+        for index in self.of.get(source, ()):
+            for key, cells, staying, is_entered in rows:
+                if is_entered and index.is_steady(cells):
+                    continue
+                for parent in (named := index.parents(staying)):
+                    entered[index.prefix + parent].append(key)
+                for parent in index.parents(cells) - named if len(staying) < len(cells) else ():
+                    withdrawn[index.prefix + parent].append(key)
+        if entered:
+            self._state.store.enter(self._state.sets, entered, ticket)
+        if withdrawn:
+            self._state.store.withdraw(self._state.sets, withdrawn, ticket)
+
+
+def _number_reader(field: str) -> Callable[[bytes], Any]:
+    """It passes over a record's other fields, which takes a third of the time."""
+    spec = [("number", int | None, None)]
+    named = msgspec.defstruct("Named", spec, rename={"number": field}, gc=False)
+    return msgspec.msgpack.Decoder(named).decode

@@ -7,27 +7,23 @@ key and stamp. All writes are blind, and commute.
 
 import zlib
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from itertools import pairwise
 
-import msgspec
-
 from tidemill.model.change import Change
-from tidemill.state.cells import accepted, in_use
-from tidemill.state.indexes import Index, KeyIndexes
+from tidemill.state.cells import outdated
+from tidemill.state.indexes import Index, KeyIndexes, Reading
 from tidemill.state.layout import CHILD, INDEX, MIRROR, PREFIX
 from tidemill.state.state import Garbage, State
 from tidemill.stores import Cells
 
 ROWS_PER_CUT = 1024
-HELD_BYTES = 16 << 20
-COPIES_AT_ONCE = 25_000
+HELD_BYTES = 64 << 20
+COPY_BYTES = 300  # what Python needs for a copy, beside its value
+PARENTS_AT_ONCE = 10_000
 
 Parent = tuple[str, tuple[str, ...], bytes, bytes]
 """An index's source and fields, a parent, and the key of a child that names it."""
-
-_pack = msgspec.msgpack.Encoder().encode
-_unpack_copy = msgspec.msgpack.Decoder(tuple[bytes, bytes, bytes]).decode
 
 
 class Mirror:
@@ -66,62 +62,62 @@ class Mirror:
 
         Copies wait, to be written by parent: scattered writes cost more as a store grows.
         """
-        start, copies = self.prefixes[source], list[bytes]()
+        start, copies, size = self.prefixes[source], defaultdict[bytes, Cells](dict), 0
         for values in pages:
             self._put({start + key: {stamp: value} for key, value in values.items()})
             if source in self.key_indexes.of:
-                rows = ((key, {stamp: value}) for key, value in values.items())
-                self.key_indexes.enter(source, rows, self._state.ticket())
+                self.key_indexes.enter(source, values.items(), self._state.ticket())
             for index in self.indexes[source].values():
-                copies += (
-                    _pack((index.prefix + parent, key, value))
-                    for key, value in values.items()
-                    if (parent := index.parent(value))
-                )
-            if sum(map(len, copies)) > HELD_BYTES:
-                self._put_copies(copies, stamp)
-                copies = []
+                for key, value in values.items():
+                    if parent := index.parent(value):
+                        copies[index.prefix + parent][key + stamp] = value
+                size += sum(map(len, values.values())) + COPY_BYTES * len(values)
+            if size > HELD_BYTES:
+                self._put_copies(copies)
+                size = 0
             yield
-        self._put_copies(copies, stamp)
+        self._put_copies(copies)
 
     def index(
-        self, rows: Iterable[tuple[str, bytes, Cells]], floors: Mapping[str, bytes], ticket: int = 0
+        self,
+        rows: Iterable[tuple[str, bytes, Cells]],
+        floors: Mapping[str, bytes],
+        ticket: int = 0,
+        entered: Container[bytes] = (),
     ) -> tuple[Garbage, list[Parent]]:
         """Copy each (source, key, cells) under every parent that it names, or has named.
 
         Given a ticket from before the cells were read, it brings the key indexes up to date too.
-        Returns the cells that are now outdated, and each parent with each of its children.
+        `entered` has the rows of which `Reading.is_entered` holds. Returns the cells that are now
+        outdated, and each parent with each of its children.
         """
         copies: dict[bytes, Cells] = defaultdict(dict)
         garbage: Garbage = defaultdict(list)
         touched: list[Parent] = []
         moved: dict[bytes, dict[bytes, bytes]] = defaultdict(dict)
-        keyed: dict[str, list[tuple[bytes, Cells, Cells]]] = defaultdict(list)
+        keyed: dict[str, list[Reading]] = defaultdict(list)
         for source, key, cells in rows:
-            needed, older = list(cells), {}
-            if len(cells) > 1:
-                settled = accepted(cells, floor := floors[source])
-                needed = [*in_use(settled, floor), *(cells.keys() - settled.keys())]
-                older = {stamp: cells[stamp] for stamp in cells if stamp not in needed}
+            needed, older = outdated(cells, floors[source]) if len(cells) > 1 else (cells, {})
+            own_row = self.prefixes[source] + key
             if older:
-                garbage[self.prefixes[source] + key] = list(older)
+                garbage[own_row] = list(older)
             if ticket and source in self.key_indexes.of:
-                keyed[source].append((key, cells, {stamp: cells[stamp] for stamp in needed}))
+                keyed[source].append(Reading(key, cells, needed, own_row in entered))
             for fields, index in self.indexes[source].items():
                 parents = index.parents(cells)
                 has_moved = older and (len(parents) > 1 or not index.parents(older))
                 for parent in parents:
                     row = index.prefix + parent
-                    copies[row] |= {key + stamp: cells[stamp] for stamp in needed}
+                    for stamp, value in needed.items():
+                        copies[row][key + stamp] = value
+                    for stamp in older:
+                        garbage[row].append(key + stamp)
                     if has_moved:
                         moved[row][key] = min(needed)
-                    if older:
-                        garbage[row] += [key + stamp for stamp in older]
                     touched.append((source, fields, parent, key))
         self._put(copies)
         for source, found in keyed.items():
-            self.key_indexes.enter(source, ((key, needed) for key, _, needed in found), ticket)
-            self.key_indexes.withdraw(source, found, ticket)
+            self.key_indexes.update(source, found, ticket)
         # A child leaves a copy under its old parent, which the mirror has forgotten if it returns.
         for row, cells in self._state.get(moved).items() if moved else ():
             left = {n for n in cells if n[CHILD.stamp] < moved[row].get(n[CHILD.key], b"")}
@@ -137,11 +133,11 @@ class Mirror:
     ) -> None:
         """Delete some cells of mirror rows, which were read after the ticket was taken."""
         stamps = {row: gone for row, gone in stamps.items() if gone}
-        left = (
-            (row[MIRROR.key], rows[row], {s: v for s, v in rows[row].items() if s not in gone})
-            for row, gone in stamps.items()
-        )
-        self.key_indexes.withdraw(source, left, ticket)
+        left = []
+        for row, gone in stamps.items() if source in self.key_indexes.of else ():
+            staying = {stamp: value for stamp, value in rows[row].items() if stamp not in gone}
+            left.append(Reading(row[MIRROR.key], rows[row], staying, is_entered=bool(staying)))
+        self.key_indexes.update(source, left, ticket)
         self._state.delete(stamps)
 
     def ranges(self, prefix: bytes, rows: int) -> list[tuple[bytes, bytes]]:
@@ -156,13 +152,11 @@ class Mirror:
         """Return about one in ROWS_PER_CUT of the keys that follow a prefix."""
         return dict(self._state.store.members(self._state.sets, [prefix], 1 << 30)).get(prefix, [])
 
-    def _put_copies(self, copies: list[bytes], stamp: bytes) -> None:
-        copies.sort()
-        for at in range(0, len(copies), COPIES_AT_ONCE):
-            rows: dict[bytes, Cells] = defaultdict(dict)
-            for row, key, value in map(_unpack_copy, copies[at : at + COPIES_AT_ONCE]):
-                rows[row][key + stamp] = value
-            self._put(rows)
+    def _put_copies(self, copies: dict[bytes, Cells]) -> None:
+        """Empties them."""
+        rows = sorted(copies)
+        for at in range(0, len(rows), PARENTS_AT_ONCE):
+            self._put({row: copies.pop(row) for row in rows[at : at + PARENTS_AT_ONCE]})
 
     def _put(self, rows: Mapping[bytes, Cells]) -> None:
         self._state.put(rows)

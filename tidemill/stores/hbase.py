@@ -2,10 +2,13 @@
 
 import time
 import zlib
+from bisect import bisect
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from itertools import groupby, islice
+from operator import itemgetter
 from typing import Any
 
 import happybase
@@ -23,6 +26,8 @@ FAMILY_OPTIONS = {"max_versions": 1, "bloom_filter_type": "ROW", "block_cache_en
 ROWS_PER_CALL = 2000
 BYTES_PER_CALL = 1 << 20  # a framed gateway refuses 2 MB
 CELL_BYTES = 32  # what Thrift puts around a name and a value
+# A row costs HBase a fraction as much in a scan as in a get, but opening a scan takes two calls.
+SHORTEST_RUN, SPARSEST = 100, 2
 MEMBERS_PER_CALL = 10_000
 # A get returns a row whole, however wide. So one member in this many also marks its set with the
 # empty qualifier: a large set is all but sure to be marked, and marked sets are read in pages.
@@ -168,6 +173,13 @@ class HBaseStore(Store):
             if table not in self._existing:
                 return {}
         rows: dict[bytes, Cells] = {}
+        runs, keys = _dense_runs(keys) if not columns else ([], keys)
+        for run in runs:
+            most = SPARSEST * len(run)
+            page = self._scan(table, TScan(run[0], run[-1] + b"\0", caching=most), most)
+            rows |= {key: page[key] for key in run if key in page}
+            if len(page) == most:  # longer keys lie between
+                keys += run[bisect(run, max(page)) :]
         for at in range(0, len(keys), ROWS_PER_CALL):
             rows |= self._read(table, partial(get, keys[at : at + ROWS_PER_CALL]))
         return rows
@@ -228,25 +240,16 @@ class HBaseStore(Store):
     def _mutate(self, table: str, rows: Iterable[RowChange], timestamp: int | None) -> None:
         """Send them in calls of bounded size."""
 
-        def send(connection: happybase.Connection) -> None:
+        def send(batch: list[Any], connection: happybase.Connection) -> None:
             name = connection.table(table).name
             if timestamp is None:
                 connection.client.mutateRows(name, batch, {})
             else:
                 connection.client.mutateRowsTs(name, batch, timestamp, {})
 
-        batch: list[Any] = []
-        waiting = 0
-        for key, mutations, size in _narrowed(rows):
-            if mutations:
-                self._create(table)
-                if batch and (waiting + size > BYTES_PER_CALL or len(batch) == ROWS_PER_CALL):
-                    self._gateway.call(send)
-                    batch, waiting = [], 0
-                batch.append(BatchMutation(key, mutations))
-                waiting += len(key) + size
-        if batch:
-            self._gateway.call(send)
+        for batch in _calls(rows):
+            self._create(table)
+            self._gateway.call(partial(send, batch))
 
     def prepare(self, tables: Collection[str]) -> None:
         with ThreadPoolExecutor() as threads:  # each takes the master a second or two
@@ -270,6 +273,19 @@ class HBaseStore(Store):
             self._existing.add(table)
 
 
+def _dense_runs(keys: list[bytes]) -> tuple[list[list[bytes]], list[bytes]]:
+    """Return the runs of keys that end in close numbers, as those of a page do, and the rest."""
+    runs, others = [], []
+    for _, group in groupby(sorted(keys), key=itemgetter(slice(-2))):
+        while run := list(islice(group, ROWS_PER_CALL)):
+            span = int.from_bytes(run[-1][-2:]) - int.from_bytes(run[0][-2:])
+            if len(run) >= SHORTEST_RUN and span < SPARSEST * len(run):
+                runs.append(run)
+            else:
+                others += run
+    return runs, others
+
+
 def _marked(sets: Sets) -> dict[bytes, Cells]:
     rows = {key: dict.fromkeys(members, b"") for key, members in sets.items()}
     for cells in rows.values():
@@ -278,16 +294,29 @@ def _marked(sets: Sets) -> dict[bytes, Cells]:
     return rows
 
 
-def _narrowed(rows: Iterable[RowChange]) -> Iterator[RowChange]:
-    """Split each row that is too wide for one call. Its cells keep their order."""
+def _calls(rows: Iterable[RowChange]) -> Iterator[list[Any]]:
+    batch: list[Any] = []
+    waiting = 0
     for key, mutations, size in rows:
+        if batch and (waiting + size > BYTES_PER_CALL or len(batch) == ROWS_PER_CALL):
+            yield batch
+            batch, waiting = [], 0
         if size > BYTES_PER_CALL:
-            cells, mutations, size = mutations, [], 0
-            for cell in cells:
-                more = len(cell.column) + len(cell.value or b"") + CELL_BYTES
-                if mutations and size + more > BYTES_PER_CALL:
-                    yield key, mutations, size
-                    mutations, size = [], 0
-                mutations.append(cell)
-                size += more
-        yield key, mutations, size
+            yield from ([BatchMutation(key, piece)] for piece in _narrowed(mutations))
+        elif mutations:
+            batch.append(BatchMutation(key, mutations))
+            waiting += len(key) + size
+    if batch:
+        yield batch
+
+
+def _narrowed(mutations: list[Any]) -> Iterator[list[Any]]:
+    """Split a row that is too wide for one call. Its cells keep their order."""
+    start = size = 0
+    for at, cell in enumerate(mutations):
+        more = len(cell.column) + len(cell.value or b"") + CELL_BYTES
+        if size and size + more > BYTES_PER_CALL:
+            yield mutations[start:at]
+            start, size = at, 0
+        size += more
+    yield mutations[start:]

@@ -28,7 +28,7 @@ MOST_BYTES = 128 << 20
 class Stage(Load, frozen=True, tag="Stage"):
     """Set a part of the snapshot aside, by range."""
 
-    run_id: int
+    run_id: int = 0
 
     def run(self, writer: Writer) -> Iterator[None]:
         state, source = writer.state, self.part.source

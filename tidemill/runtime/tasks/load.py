@@ -26,12 +26,27 @@ class Load(Task, frozen=True, tag="Load"):
 
     part: Part | DatabasePart
     stamp: bytes
+    notes_order: bool = False
 
     def run(self, writer: Writer) -> Iterator[None]:
         source = writer.state.job.sources[self.part.source]
         with read_part(writer.state, self.part) as records:
-            yield from writer.mirror.load(source.name, self._pages(writer, records), self.stamp)
+            pages = self._noting_order(writer, self._pages(writer, records))
+            yield from writer.mirror.load(source.name, pages, self.stamp)
             count_ignored(writer, source.name, records)
+
+    def _noting_order(
+        self, writer: Writer, pages: Iterable[dict[bytes, bytes]]
+    ) -> Iterator[dict[bytes, bytes]]:
+        """If the part's keys rise throughout, count them under the span that they cover."""
+        first, last, count = b"", b"", 0
+        for page in pages:
+            keys = list(page)
+            is_rising = count >= 0 and last < keys[0] and keys == sorted(keys)
+            first, last, count = first or keys[0], keys[-1], count + len(keys) if is_rising else -1
+            yield page
+        if count > 0 and self.notes_order:
+            writer.counts[f"span:{self._label(writer)}:{first.hex()} {last.hex()}"] = count
 
     def _pages(self, writer: Writer, records: FileReader) -> Iterator[dict[bytes, bytes]]:
         """Yield packed records by key. This is a dump's hottest loop, so it makes no `Change`."""

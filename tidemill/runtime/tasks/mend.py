@@ -22,6 +22,7 @@ from tidemill.model.records import pack
 from tidemill.model.schemas import Table
 from tidemill.runtime.tasks.ranges import Range
 from tidemill.runtime.tasks.task import Task
+from tidemill.state.indexes import Reading
 from tidemill.state.keys import after
 from tidemill.state.layout import CHILD, CLAIM, DOUBT, MIRROR
 from tidemill.state.letters import DeadLetters
@@ -79,8 +80,8 @@ class FillKeyIndexes(Range, frozen=True, tag="FillKeyIndexes"):
     def run(self, writer: Writer) -> Iterator[None]:
         ticket = writer.state.ticket()
         for page in writer.state.pages(self.start, self.stop, writer.context.tuning.page_rows):
-            rows = ((row[MIRROR.key], cells) for row, cells in page.items())
-            writer.mirror.key_indexes.enter(self.source, rows, ticket)
+            rows = [Reading(row[MIRROR.key], cells, cells) for row, cells in page.items()]
+            writer.mirror.key_indexes.update(self.source, rows, ticket)
             yield
 
 
