@@ -19,7 +19,8 @@ from benchmarks.measure import Cost, Result, cost, fresh, medians, profile
 from tests.support.helpers import CATALOG, TIDEMILL, eventually, running, wrong
 from tests.support.shop import Event, Shop
 
-SECONDS, PROBES_A_SECOND, CALM_RATE = 10, 300, 200
+SECONDS, PROBES_A_SECOND, CALM_RATE = 15, 200, 200
+LOOKED_FOR = 10
 PROBES_FROM = 10**9
 ROOMY = 10**9
 
@@ -110,10 +111,13 @@ class Traffic:
                 row |= {"price_cents": 1, "status": "on_sale"}
                 self._send(partial(self._upsert, "item", row))
                 waiting[b"%d" % key] = due.pop(0)
-            for key, _ in table.rows(list(waiting)[:100], ["d:id"]) if waiting else ():
-                delays.append(time.monotonic() - waiting.pop(key))
+            # Only the oldest, or the asking would itself load the store.
+            while waiting and (found := table.rows(list(waiting)[:LOOKED_FOR], ["d:id"])):
+                delays += (time.monotonic() - waiting.pop(key) for key, _ in found)
+                if len(found) < LOOKED_FOR:
+                    break
             assert time.monotonic() < started + 300, "the stream has stalled"
-            time.sleep(0.01)
+            time.sleep(0.02)
         return delays
 
 

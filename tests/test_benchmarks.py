@@ -10,7 +10,10 @@ from tests.support.helpers import ROOT
 
 @pytest.mark.services
 @pytest.mark.slow
-@pytest.mark.parametrize("part", ["by-hand", "scale", "events", "operations", "features"])
+@pytest.mark.parametrize(
+    "part",
+    ["by-hand", "differences", "hot-key", "scale", "churn", "events", "operations", "features"],
+)
 def test_a_benchmark_runs_and_finds_its_tables_right(part):
     command = sys.executable, "-m", "benchmarks", "--items", "1000", "--runs", "1", "--only", part
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=900)

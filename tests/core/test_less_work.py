@@ -145,9 +145,9 @@ def test_a_change_stops_at_the_first_layer_that_it_leaves_alone(tmp_path, store)
 def test_a_direct_change_overtakes_rebuilds_whose_position_waits(tmp_path, store, monkeypatch):
     propagate, go, stored = Writer.propagate, threading.Event(), []
 
-    def held_up(writer, pending, in_background=False):
-        assert not in_background or go.wait(60)
-        propagate(writer, pending, in_background)
+    def held_up(writer, pending, give_way=None):
+        assert not give_way or go.wait(60)
+        propagate(writer, pending, give_way)
 
     with Worker(JOB, store) as worker:
         worker.submit([item(1), *renamed(1)])

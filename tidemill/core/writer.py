@@ -210,18 +210,17 @@ class Writer:
             garbage.setdefault(row, []).extend(stamps)
         return Pending(len(changes), keys, [garbage], _lacking(latest, rows, floors))
 
-    def propagate(self, pending: Pending, in_background: bool = False) -> None:
+    def propagate(self, pending: Pending, give_way: Callable[[], None] | None = None) -> None:
         """Build and write all that follows from some absorbed changes, layer by layer, and prune.
 
-        The newest work goes first, so that only one share of each layer is in memory.
+        The newest work goes first, so that only one share of each layer is in memory. Work in the
+        background goes in small pages, and calls `give_way` before each.
         """
         work = [(pending, self.find_roots(pending))]
         while work:
             pending, shares = work[-1]
             if pages := next(shares, None):
-                if in_background:
-                    pages = [small for page in pages for small in self._pages(*page, PAGE_ROWS)]
-                next_layer = merged(self._each(Writer.build, pages, prefer_helper=in_background))
+                next_layer = merged(self._build_all(pages, give_way))
                 work.append((next_layer, self.find_roots(next_layer)))
             else:
                 self.prune(pending)
@@ -323,6 +322,16 @@ class Writer:
         if self._helpers and (prefer_helper or len(items) > 1):
             return self._helpers.spread(self, call, items, prefer_helper)
         return [call(self, item) for item in items]
+
+    def _build_all(
+        self, pages: list[RootPage], give_way: Callable[[], None] | None
+    ) -> Iterator[Pending]:
+        if not give_way:
+            yield from self._each(Writer.build, pages)
+            return
+        for small in (small for page in pages for small in self._pages(*page, PAGE_ROWS)):
+            give_way()
+            yield from self._each(Writer.build, [small], prefer_helper=True)
 
     def _pages(self, source: str, roots: Mapping[bytes, str], size: int = 0) -> list[RootPage]:
         pages = _pieces(sorted(roots), size or self._tuning.page_rows)

@@ -1,15 +1,21 @@
 """The changes that wait for a worker's threads, and the order in which they count as done."""
 
 import threading
+import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import takewhile
 
 from tidemill.model.change import Change
 from tidemill.model.errors import TidemillError
 from tidemill.model.settings import Tuning
 from tidemill.runtime.stream.dispatch import HOT
+
+PROMPT_S = 0.1
+"""While a change has waited longer than this, work in the background gives way."""
+WAIT_PER_WORK, LONGEST_WAIT_S = 4, 1
+"""So that such work still gets a fifth of its time."""
 
 
 @dataclass(eq=False)
@@ -30,6 +36,7 @@ class Chunk:
     is_set_aside: bool = False
     """Its rebuilds are left to another thread."""
     is_done: bool = False
+    since: float = field(default_factory=lambda: time.monotonic())
 
     def take_changes(self) -> Sequence[Change]:
         changes, self.changes = self.changes, ()
@@ -120,6 +127,18 @@ class Buffer:
         with self._changed:
             self._applied(chunks)
             self._changed.wait_for(ready)
+
+    def give_way(self, worked_s: float) -> None:
+        """Wait while direct changes are slow, unless they are so far behind that it cannot help."""
+
+        def is_clear() -> bool:
+            is_prompt = (
+                not self._unapplied or self._unapplied[0].since > time.monotonic() - PROMPT_S
+            )
+            return is_prompt or self.is_behind or self.is_awaited
+
+        with self._changed:
+            self._changed.wait_for(is_clear, min(WAIT_PER_WORK * worked_s, LONGEST_WAIT_S))
 
     def set_aside(self, chunks: list[Chunk]) -> None:
         with self._changed:

@@ -26,7 +26,7 @@ class Rebuilds:
     ) -> None:
         self._writer, self._buffer, self._after_batch = writer, buffer, after_batch
         self._gathered: list[tuple[Pending, list[Chunk]]] = []
-        self._size, self._lock = 0, threading.Lock()
+        self._size, self._lock, self._page_began = 0, threading.Lock(), 0.0
         self._markers = [BatchMarker(state), BatchMarker(state)]
         """That of the batch which is gathering, and that of the one which is being built."""
         self.job = BackgroundJob(self._run, self._close, buffer.fail)
@@ -51,8 +51,8 @@ class Rebuilds:
                 return
             work, self._gathered, self._size = self._gathered, [], 0
             self._markers.reverse()
-        started = time.monotonic()
-        self._writer.propagate(merged(pending for pending, _ in work), in_background=True)
+        started = self._page_began = time.monotonic()
+        self._writer.propagate(merged(pending for pending, _ in work), self._give_way)
         self._markers[1].end()
         self._buffer.finish([chunk for _, chunks in work for chunk in chunks])
         self._after_batch()
@@ -61,6 +61,10 @@ class Rebuilds:
             # gather.
             time.sleep(min(time.monotonic() - started, LONGEST_REST_S))
         yield LONGEST_REST_S
+
+    def _give_way(self) -> None:
+        self._buffer.give_way(time.monotonic() - self._page_began)
+        self._page_began = time.monotonic()
 
     def _close(self) -> None:
         for marker in self._markers:

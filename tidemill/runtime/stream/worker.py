@@ -44,6 +44,7 @@ from tidemill.stores import Store
 HOT_PAUSE_S = 0.1
 """Between a hot key's batches, so that its repeats gather and collapse."""
 FANOUT_REST_S = 1
+DEFERRING_PAGES = 4
 AUDITED_OF_LATEST = 20
 
 
@@ -284,7 +285,7 @@ class Worker:
         while chunks := self._buffer.take(lane):
             if size := sum(chunk.taken for chunk in chunks):
                 # A large batch is behind anyway, and builds a root once for all that reach it.
-                defers = size < self._tuning.page_rows and self._rebuilds.has_room
+                defers = size < DEFERRING_PAGES * self._tuning.page_rows and self._rebuilds.has_room
                 writer.apply(
                     (change for chunk in chunks for change in chunk.take_changes()),
                     partial(self._buffer.await_earlier, chunks),
@@ -304,7 +305,9 @@ class Worker:
             writer.finish()
         elif not self._buffer.error and writer.fanouts.advance() and not self._buffer.is_behind:
             # Resting as long as it worked leaves the store at least half to the other changes.
-            yield time.monotonic() - started
+            worked_s = time.monotonic() - started
+            self._buffer.give_way(worked_s)
+            yield worked_s
         else:
             yield FANOUT_REST_S
 
