@@ -163,9 +163,10 @@ class Condition:
     def notify_all(self):
         self.notices += 1
 
-    def wait_for(self, condition):
+    def wait_for(self, condition, timeout=None):
         while not condition():
-            Machine.current.wait(lambda seen=self.notices: self.notices > seen)
+            if not Machine.current.wait(lambda seen=self.notices: self.notices > seen, timeout):
+                return
 
 
 class Queue(deque):
