@@ -176,7 +176,7 @@ def content(cell: Cell) -> str:
     names = re.findall(r"values\.(\w+)", str(cell.kind))
     many = "a list of " * str(cell.kind).startswith("list")
     codec = "JSON" if cell.codec is msgspec.json else "MessagePack"
-    return f": {many}{' or '.join(names)}, as {codec}"
+    return f": {many}{' or '.join(names) or 'values'}, as {codec}"
 
 
 def pages() -> dict[Path, str]:

@@ -1,4 +1,4 @@
-"""Finding roots by index, skipping what alters nothing, and leaving rebuilds for later."""
+"""Finding roots by index, skipping what alters nothing, and leaving indirect builds for later."""
 
 import threading
 
@@ -142,7 +142,7 @@ def test_a_change_stops_at_the_first_layer_that_it_leaves_alone(tmp_path, store)
     assert table(job, store.location, "out")[1]["n"] == 2
 
 
-def test_a_direct_change_overtakes_rebuilds_whose_position_waits(tmp_path, store, monkeypatch):
+def test_a_direct_change_overtakes_indirect_builds(tmp_path, store, monkeypatch):
     propagate, go, stored = Writer.propagate, threading.Event(), []
 
     def held_up(writer, pending, give_way=None):
@@ -174,5 +174,5 @@ def test_status_shows_both_lags(tmp_path, embedded):
         append(log, [message("c", 1, row | {"price_cents": 1}, table="item")])
         eventually(lambda: table(job, embedded))
         append(log, [message("c", 2, {"id": 7, "name": "slow", "country": ""}, table="seller")])
-        found = eventually(lambda: (now := status(job, embedded)).rebuild_lag_s > 3 and now)
-        assert found.lag_s < found.rebuild_lag_s - 1
+        found = eventually(lambda: (now := status(job, embedded)).indirect_lag_s > 3 and now)
+        assert found.lag_s < found.indirect_lag_s - 1

@@ -343,17 +343,26 @@ class Life:
         version, shop, pick = self.version, self.shop, self.dice.choice
         only = ["seller", *["order"] * ("shards" not in version.features)]
         only += ["line"] * (version.lines != "none")
+        shop.inputs["late"] = []
         for _ in range(self.dice.randint(0, 4)):
             table = pick(only)
             before = shop.rows[table].get(id := self.dice.randint(1, world.SIZES[table]))
             row = pick([None, *[shop.made_up(self.dice, table, id)] * 3])
             if row or before:
-                shop.write(table, id, row, self.now_ms, pick(("", "0", "1")))
+                shop.write(table, id, row, self.now_ms, pick(("", "0", "1", ["late"], ["late"])))
                 if pick((True, False)):
                     shop.write(table, id, before, self.now_ms, "")
         folder, as_of = self._snapshot(shop, version)
         start = partial(self.site.full, version, folder, as_of, allow_deletes=True, changed=True)
         is_whole = not version.has_events and "shards" not in version.features
+        late, delay = shop.inputs.pop("late"), self.dice.randint(0, 200)
+
+        def deliver():
+            for _ in range(delay):
+                self.machine.suspend()
+            shop.inputs["0"] += late
+
+        Thread(deliver).start()
         self._run_dump("full --changed", start if is_whole else partial(start, only=only), version)
         self.counts["fences"] += bool(self.site.release(version).fences)
 

@@ -100,8 +100,8 @@ def _status(found: Status) -> Iterator[str]:
     for part in found.partitions:
         position = part.position or "nothing read"
         yield f"  {part.name or part.input}  {position}, lag {_seconds(part.lag_s)}"
-    if found.rebuild_lag_s is not None:
-        yield f"lag of rebuilds: {_seconds(found.rebuild_lag_s)}"
+    if found.indirect_lag_s is not None:
+        yield f"indirect lag: {_seconds(found.indirect_lag_s)}"
     if rates := [f"{name} {s.rate:,.1f}/s" for name, s in found.sources.items() if s.rate]:
         yield f"rate: {', '.join(rates)}"
     if found.watermark is not None:

@@ -1,10 +1,10 @@
 """Which changes alter no declared field, and so need no build.
 
-An equal version below a change does not prove that its rows were built: that version's writer may
-have died. But then the change is read again, finds nothing equal below it, and is built.
+Say that a row holds A at version 1, and version 2 brings A too. Then 2 builds nothing. If the
+writer of 1 died before it built, 1 is read again, has nothing equal below it, and is built.
 
-That holds only where a retry has the same version. Any other writer puts a *guard* just below its
-cell: a tombstone, which keeps the row from looking settled until some build has pruned it.
+That holds only where a retry has the same version. Any other writer puts a *dirty mark* just below
+its cell: a tombstone, which keeps the row from looking settled until some build has pruned it.
 """
 
 from collections.abc import Iterable, Mapping
@@ -38,7 +38,7 @@ class Skipper:
         self._generation = view.generation
         self._lowest: dict[bytes, bytes] = {}
         """By mirror row that may be skipped, the lowest version among its changes."""
-        self.guards: dict[bytes, Cells] = {}
+        self.marks: dict[bytes, Cells] = {}
         starts, shardless = {}, set()
         for name, source in state.job.sources.items():
             if type(view.floors[name]) is not ShardFloors:
@@ -53,16 +53,16 @@ class Skipper:
         for row, change in rows:
             if row not in guessed:
                 self._lowest.setdefault(row, change.replaces or change.version)
-            if (row in guessed or not is_logged) and _can_be_guarded(change):
-                guard = view.generation + just_below(change.version)
-                self.guards.setdefault(row, {})[guard] = TOMBSTONE
+            if (row in guessed or not is_logged) and _can_be_marked(change):
+                mark = view.generation + just_below(change.version)
+                self.marks.setdefault(row, {})[mark] = TOMBSTONE
 
-    def take_guards(self, rows: Mapping[bytes, Cells]) -> Garbage:
+    def take_marks(self, rows: Mapping[bytes, Cells]) -> Garbage:
         """Take this writer's own out of the rows that were read back. They are pruned last."""
-        for row in self.guards.keys() & rows.keys():
-            for guard in self.guards[row].keys() & rows[row].keys():
-                del rows[row][guard]
-        return {row: list(guards) for row, guards in self.guards.items()}
+        for row in self.marks.keys() & rows.keys():
+            for mark in self.marks[row].keys() & rows[row].keys():
+                del rows[row][mark]
+        return {row: list(marks) for row, marks in self.marks.items()}
 
     def has_predecessor(self, row: bytes, cells: Cells, floor: bytes) -> bool:
         """Say if the row's lowest cell counts, and is below all of this writer's changes."""
@@ -82,26 +82,30 @@ class Skipper:
         if not (lower := [stamp for stamp in cells if stamp < lowest]):
             return False
         values = set(cells.values())
-        if not any(value.startswith(PARTIAL) for value in values):
-            is_equal = len(values) == 1 and min(cells) >= floor_for(lowest, floor)
-            return is_equal and (type(floor) is not ShardFloors or _is_one_log(cells))
-        if type(floor) is ShardFloors or len(cells) > MOST_PATCHES:
-            return False
-        if any(value.startswith(CONDITIONAL) for value in values):
-            return False
-        # Patches stay for as long as they give a field. One that gives none is not yet built.
-        first = min([max(lower), *cells.keys() - in_use(cells, floor)])
-        stages = ({s: v for s, v in cells.items() if s <= last} for last in cells if last >= first)
-        return len({newest(stage, floor) for stage in stages}) == 1
+        if any(value.startswith(PARTIAL) for value in values):
+            return _patches_alter_nothing(cells, floor, since=max(lower))
+        is_equal = len(values) == 1 and min(cells) >= floor_for(lowest, floor)
+        return is_equal and (type(floor) is not ShardFloors or _is_one_log(cells))
 
 
-def _can_be_guarded(change: Change) -> bool:
-    """A guard would hide a patch's base, or take the place of a dump's cell."""
+def _patches_alter_nothing(cells: Cells, floor: bytes, since: bytes) -> bool:
+    if type(floor) is ShardFloors or len(cells) > MOST_PATCHES:
+        return False
+    if any(value.startswith(CONDITIONAL) for value in cells.values()):
+        return False
+    # Patches stay for as long as they give a field. One that gives none is not yet built.
+    first = min([since, *cells.keys() - in_use(cells, floor)])
+    stages = ({s: v for s, v in cells.items() if s <= last} for last in cells if last >= first)
+    return len({newest(stage, floor) for stage in stages}) == 1
+
+
+def _can_be_marked(change: Change) -> bool:
+    """A mark would hide a patch's base, or take the place of a dump's cell."""
     return change.value[:1] not in (TOMBSTONE, PARTIAL) and bool(change.version[RUN_FIRST_BYTE])
 
 
 def _is_one_log(cells: Cells) -> bool:
-    """A tombstone names no shard, so such rows have no guards, and only a log's cells will do."""
+    """A tombstone names no shard, so such rows have no marks, and only a log's cells will do."""
     changes = (stamp[STAMP.version] for stamp in cells if stamp[RUN_FIRST_BYTE])
     is_logged = all(split_version(version).run == AFTER_EVERY_RUN for version in changes)
     return is_logged and len(set(map(tag_of, cells))) == 1

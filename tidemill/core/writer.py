@@ -41,6 +41,7 @@ from tidemill.state.cells import accepted, floor_for, newest
 from tidemill.state.fanouts import PAGE_ROWS, FanOuts
 from tidemill.state.keys import after
 from tidemill.state.layout import MIRROR
+from tidemill.state.mirror import Parent
 from tidemill.state.outbox import KeyOutbox
 from tidemill.state.rows import RowCodec, full_width
 from tidemill.state.state import TAKEN_OVER, Garbage, View
@@ -165,11 +166,11 @@ class Writer:
     def absorb(
         self, changes: list[Change], view: View | None = None, is_logged: bool = False
     ) -> Pending:
-        """Write collapsed changes to the mirrors and their indexes."""
+        """Write collapsed changes to the mirrors and their indexes. Return what is left to do."""
         view, expiry = view or self._view(), time.time() + self._tuning.lease_s
         generation, floors = view.generation, view.floors
         skipper = Skipper(self.state, [] if self._role == "dump" else changes, view, is_logged)
-        latest = self.mirror.write(changes, generation, skipper.guards)
+        latest = self.mirror.write(changes, generation, skipper.marks)
         looked_up = {row: c.source for row, c in latest.items() if c.source in self._looked_up}
         is_indexed = any(change.source in self.mirror.key_indexes.of for change in changes)
         ticket = self.state.ticket() if looked_up or is_indexed else 0
@@ -179,15 +180,15 @@ class Writer:
         if current.generation != generation:
             raise TakenOver(TAKEN_OVER)
         fences.check_not_overtaken(view.release, current.release)
-        guards = skipper.take_guards(rows)
+        marks = skipper.take_marks(rows)
         self._cache.keep({r: (floors[s], token, rows.get(r)) for r, s in looked_up.items()})
         read_back = ((latest[row].source, latest[row].key, cells) for row, cells in rows.items())
-        entered = {
+        entered_before = {
             row
             for row, cells in (rows.items() if is_indexed else ())
             if cells and skipper.has_predecessor(row, cells, current.floors[latest[row].source])
         }
-        garbage, parents = self.mirror.index(read_back, floors, ticket, entered)
+        garbage, parents = self.mirror.index(read_back, floors, ticket, entered_before)
         for name in self._sharded:
             ours = {row: cells for row, cells in rows.items() if latest[row].source == name}
             clashes.note(self.state, name, ours, floors[name])
@@ -195,18 +196,16 @@ class Writer:
             time.time() > expiry or self._view(afresh=True).horizons != view.horizons
         ):
             # Expiry may have come and gone. It finds a row's copies by way of its mirror.
-            self.mirror.write(changes, generation, skipper.guards)
+            self.mirror.write(changes, generation, skipper.marks)
             expire_again(self.state)
-        keys: dict[Any, dict[bytes, str]] = defaultdict(dict)
-        for row, change in latest.items():
-            if skipper.skips(row, rows.get(row, {}), current.floors[change.source]):
-                self.counts["unchanged"] += 1
-            else:
-                keys[change.source, None][change.key] = change.place
-        for source, fields, parent, key in parents:
-            if (place := keys[source, None].get(key)) is not None:
-                keys[source, fields][parent] = place
-        for row, stamps in guards.items():
+        altering = [
+            change
+            for row, change in latest.items()
+            if not skipper.skips(row, rows.get(row, {}), current.floors[change.source])
+        ]
+        self.counts["unchanged"] += len(latest) - len(altering)
+        keys = _changed_keys(altering, parents)
+        for row, stamps in marks.items():
             garbage.setdefault(row, []).extend(stamps)
         return Pending(len(changes), keys, [garbage], _lacking(latest, rows, floors))
 
@@ -362,6 +361,7 @@ class Writer:
             todo += (change for change in made if change.key == EVERY_KEY)
             rows = self.admit([c for c in made if c.key != EVERY_KEY], keeps_all=True)
             for piece in _pieces(rows, self._tuning.page_rows):
+                # Their versions follow from the parent's delete, so a retry has the same ones.
                 yield (pending := self.absorb(piece, view, is_logged=True))
                 todo += self._cascader.owed(pending, view)
 
@@ -400,6 +400,17 @@ class Writer:
                 start = self.mirror.prefixes[root]
                 for pending in self.build_range(chain, start, after(start)):
                     self.propagate(pending)
+
+
+def _changed_keys(changes: list[Change], parents: list[Parent]) -> dict[Any, dict[bytes, str]]:
+    """Return `Pending.keys`: those of the changes, and of the parents that they name or named."""
+    keys: dict[Any, dict[bytes, str]] = defaultdict(dict)
+    for change in changes:
+        keys[change.source, None][change.key] = change.place
+    for source, fields, parent, key in parents:
+        if (place := keys[source, None].get(key)) is not None:
+            keys[source, fields][parent] = place
+    return keys
 
 
 def _pieces(items: list[T], size: int) -> list[list[T]]:

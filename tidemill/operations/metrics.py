@@ -81,9 +81,9 @@ def gauges(
     yield "rate", "Records a second.", [({"source": name}, s.rate) for name, s in sources]
     yield "lag_seconds", "A source's worst lag.", [({"source": n}, s.lag_s) for n, s in sources]
     yield (
-        "rebuild_lag_seconds",
+        "indirect_lag_seconds",
         "The lag of rows that follow from a looked-up row.",
-        [({}, status.rebuild_lag_s)],
+        [({}, status.indirect_lag_s)],
     )
     yield "partition_lag_seconds", "How far the tables are behind a partition.", lags
     yield (

@@ -104,7 +104,7 @@ class Status(msgspec.Struct):
     partitions: list[Partition] = []
     lag_s: float | None = None
     """Of the changes to roots and their children."""
-    rebuild_lag_s: float | None = None
+    indirect_lag_s: float | None = None
     """Of the rows that follow from a change to a looked-up row."""
     watermark: int | None = None
     held_by: str = ""
@@ -144,7 +144,7 @@ def read(state: State, max_lag_s: float) -> tuple[Status, list[Heartbeat]]:
     status.slowest_step = status.stalls[0].step if status.stalls else status.slowest_step
     status.dead_letters = _how_many(DeadLetters(state))
     status.fanouts = len(owed := pending(state))
-    status.rebuild_lag_s = _rebuild_lag_s(readers, owed.values())
+    status.indirect_lag_s = _indirect_lag_s(readers, owed.values())
     for name in job.receivers:
         if route := job.routes.get(name):
             has_worker = any(each.is_alive and route.id in each.routes for each in readers)
@@ -238,8 +238,8 @@ def _worker(heartbeat: Heartbeat) -> Process:
     )
 
 
-def _rebuild_lag_s(readers: list[Heartbeat], walks: Iterable[Owed]) -> float | None:
-    lags = [_worst(_partitions([replace(each, places=each.rebuilt) for each in readers]))]
+def _indirect_lag_s(readers: list[Heartbeat], walks: Iterable[Owed]) -> float | None:
+    lags = [_worst(_partitions([replace(each, places=each.indirect_places) for each in readers]))]
     since_ns = (int.from_bytes(min(owed)[OWED.since_ns]) for owed in walks)
     lags += (max(0, now_ms() - each // 10**6) / 1e3 for each in since_ns)
     return max((lag for lag in lags if lag is not None), default=None)
@@ -311,8 +311,8 @@ def _work_problems(status: Status, max_lag_s: float) -> Iterable[str]:
     idle = not any(worker.state == "alive" for worker in status.workers)
     if (status.lag_s or 0) > max_lag_s:
         yield f"the stream is {status.lag_s:,.0f} s behind{', and no worker runs' * idle}"
-    elif (status.rebuild_lag_s or 0) > max_lag_s and not idle:
-        yield f"rows that follow from a looked-up row are {status.rebuild_lag_s:,.0f} s behind"
+    elif (status.indirect_lag_s or 0) > max_lag_s and not idle:  # idle has its own reason below
+        yield f"rows that follow from a looked-up row are {status.indirect_lag_s:,.0f} s behind"
     if (dump := status.dump) and not (dump.is_running or dump.refusal):
         yield f"a {dump.command} stopped in its {dump.stage} pass: run it again"
     is_over = all(worker.state == "finished" for worker in status.workers)

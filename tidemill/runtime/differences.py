@@ -2,8 +2,8 @@
 
 A plain dump raises each floor, which voids all that came before. This one leaves the equal rows as
 they are, so it sets a *fence* instead: writers drop each change below it. That is sound only if
-every batch from before the fence has ended. Wherever that or anything else is in doubt, it gives
-way to a plain `full`.
+every batch from before the fence has ended. Wherever that or anything else is in doubt, it falls
+back to a plain `full`.
 """
 
 from collections import Counter

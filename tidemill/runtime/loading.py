@@ -3,13 +3,11 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from itertools import pairwise
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from tidemill.connectors.files.parts import Part
-from tidemill.core.meter import labelled
 from tidemill.core.restarts import log_mark
 from tidemill.core.writer import Writer
 from tidemill.model.errors import (
@@ -26,7 +24,7 @@ from tidemill.runtime.naming import Given
 from tidemill.runtime.snapshots import Live, Origin, check_shards
 from tidemill.runtime.stream.polls import Poller
 from tidemill.runtime.tasks.events import Replay, Survey
-from tidemill.runtime.tasks.load import Compare, Load
+from tidemill.runtime.tasks.load import Compare, Load, has_each_key_once
 from tidemill.runtime.tasks.mend import SweepIndex
 from tidemill.runtime.tasks.ranges import Complete, Count, Prune, Recascade, is_replaced
 from tidemill.state import batches, drifts, fences, releases
@@ -190,8 +188,7 @@ class Full:
             sampling.try_sample(dump.driver, self._parts)
         is_first = not (dump.before or dump.is_resumed or self._state.scan(*MIRRORS, 1))
         counts = dump.read("load", [Load(part, stamps[name], is_first) for part, name in parts])
-        ordered = [name for name in stamps if _has_each_key_once(name, counts)]
-        counts = Counter({name: n for name, n in counts.items() if not name.startswith("span:")})
+        ordered = [name for name in stamps if has_each_key_once(counts, name)]
         # With no earlier row, no stream so far and no repeated key, a count would find nothing.
         is_alone = is_first and not self._state.stored()
         known = [name for name in ordered if is_alone and len(self._loaded[name][0].upstreams) == 1]
@@ -368,14 +365,6 @@ class Reload(Full):
             self._state.scan(POSITION.start, after(POSITION.start), 1)
             or log_mark(self._state, upstream).position > (0, 0, 0)
         )
-
-
-def _has_each_key_once(name: str, counts: Counter[str]) -> bool:
-    """Say True if the parts that were loaded are each in order, and do not overlap."""
-    spans = labelled(counts, f"span:{name}")
-    edges = sorted(span.split() for span in spans)
-    is_apart = all(last < first for (_, last), (first, _) in pairwise(edges))
-    return is_apart and sum(spans.values()) == counts[f"read:{name}"]
 
 
 def try_logic(dump: Dump, floors: Mapping[str, bytes]) -> None:

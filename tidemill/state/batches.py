@@ -62,7 +62,7 @@ def overdue(state: State) -> set[Batch]:
 def awaited(state: State, at_most_s: float = math.inf) -> Iterator[set[Batch]]:
     """Yield those of the batches in progress now that have yet to end, until none is left.
 
-    Then it does so once more, for the batches to which the first have left their rebuilds.
+    Then it does so once more, for the batches to which the first have left indirect builds.
     """
     for _ in range(2):
         waiting = in_progress(state)

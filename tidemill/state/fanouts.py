@@ -85,6 +85,7 @@ class FanOuts:
         """Do all that is owed now, whoever else is on it, and the fan-outs that this leaves."""
         chains = self._state.job.chains.values()
         longest = max((len(read.way or ()) for c in chains for read in c.reads), default=0)
+        # Each hop of each layer may leave one more round. A live stream would add them for ever.
         for _ in range(max(1, longest) * len(self._state.job.levels)):
             if not (walks := pending(self._state)):
                 return

@@ -42,15 +42,15 @@ class Mirror:
         self.key_indexes = KeyIndexes(state)
 
     def write(
-        self, changes: Iterable[Change], generation: bytes, guards: Mapping[bytes, Cells] = {}
+        self, changes: Iterable[Change], generation: bytes, marks: Mapping[bytes, Cells] = {}
     ) -> dict[bytes, Change]:
-        """Write collapsed changes, each row's with its guards. Return the newest by its row."""
+        """Write collapsed changes, each row's with its dirty marks. Return the newest by its row."""
         latest: dict[bytes, Change] = {}
         rows: dict[bytes, Cells] = defaultdict(dict)
         for change in changes:
             latest[row := self.prefixes[change.source] + change.key] = change
             rows[row][generation + change.version] = change.value
-        for row, cells in guards.items():
+        for row, cells in marks.items():
             rows[row] = cells | rows[row]
         self._put(rows)
         return latest

@@ -357,8 +357,8 @@ class Heartbeat(msgspec.Struct):
     sources: list[str] = []
     places: dict[str, Place] = {}
     """Of the direct changes."""
-    rebuilt: dict[str, Place] = {}
-    """Of the rebuilds that changes to looked-up rows cause, but for stored fan-outs."""
+    indirect_places: dict[str, Place] = {}
+    """Of the builds that changes to looked-up rows cause, but for stored fan-outs."""
     version: str = ""
     """The id of the revision that it runs. Empty if it cannot switch to another."""
     answers: dict[str, str] = {}

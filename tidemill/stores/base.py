@@ -65,7 +65,9 @@ class Store(ABC):
         """Yield each set's key with its first `limit` members above `after`, if it has any."""
 
     def enter(self, table: str, sets: Sets, ticket: int) -> None:
-        """As `add`, for sets that can shrink. No member is the beginning of another.
+        """As `add`, for a second kind of set, whose members have tickets and can be withdrawn.
+
+        Only `entries` reads these. No member is the beginning of another.
 
         Override this and the next three together. Without them such sets only grow, which costs
         needless builds and never a wrong row.
@@ -85,11 +87,11 @@ class Store(ABC):
         """Withdraw every member of the sets with a prefix. Sets that `add` wrote take None."""
 
     def prune(self, table: str, rows: Sets) -> None:
-        """As `delete`, for outdated cells of rows that keep getting new ones, and no `swap`."""
+        """As `delete`, for old versions in a row that may get many. `swap` never writes one."""
         self.delete(table, rows)
 
     def overwrite(self, table: str, rows: Mapping[bytes, Cells], ticket: int) -> None:
-        """As `replace`, where no row can have a cell but these. A store may then do less."""
+        """As `replace`, given every cell that the rows can have, so that none needs deleting."""
         self.replace(table, rows, ticket)
 
     def swap(self, table: str, key: bytes, name: bytes, old: bytes | None, new: bytes) -> bool:

@@ -21,6 +21,11 @@ class ReadOnly(Store):
     ) -> Iterator[tuple[bytes, list[bytes]]]:
         return self._store.members(table, keys, limit, after)
 
+    def entries(
+        self, table: str, keys: Collection[bytes], limit: int, after: bytes = b""
+    ) -> Iterator[tuple[bytes, list[bytes]]]:
+        return self._store.entries(table, keys, limit, after)
+
     def put(self, table: str, rows: Mapping[bytes, Cells]) -> None:
         if rows:
             self.replace()

@@ -29,12 +29,12 @@ class Chunk:
     changes: Sequence[Change]
     then: Callable[[], object] | None = None
     once_applied: Callable[[], object] | None = None
-    """Called sooner, when only rebuilds may be left of it and all before it. It must be quick."""
+    """Called sooner, when only indirect builds are left of it and all before it. Keep it quick."""
     taken: int = 0
     """How many changes a thread has taken with it."""
     is_applied: bool = False
     is_set_aside: bool = False
-    """Its rebuilds are left to another thread."""
+    """Its indirect builds are left to another thread."""
     is_done: bool = False
     since: float = field(default_factory=lambda: time.monotonic())
 

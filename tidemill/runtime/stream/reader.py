@@ -115,7 +115,7 @@ class Reader:
         with closing(feed_class(input)(input, state)) as feed:
             # A partition lags from the start, even if no batch of it is ever written.
             heartbeat.places = dict.fromkeys(feed.partitions(), Place("", 0, now_ms()))
-            heartbeat.rebuilt = dict(heartbeat.places)
+            heartbeat.indirect_places = dict(heartbeat.places)
             self._earlier, tuning = self.counts(), dict(self._tuning)
             self._worker = worker = Worker(state.job, state.store, _heartbeat=heartbeat, **tuning)
             worker.all_counts.append(feed.counts)
@@ -151,7 +151,7 @@ class Reader:
             def stored() -> None:
                 if watermarks:
                     watermarks.save(input, times, sources)
-                worker.heartbeat.rebuilt |= places()
+                worker.heartbeat.indirect_places |= places()
 
             worker.mark(applied, stored)
 

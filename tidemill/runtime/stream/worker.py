@@ -27,8 +27,8 @@ from tidemill.runtime.stream.background import BackgroundJob, Rests
 from tidemill.runtime.stream.buffer import Buffer
 from tidemill.runtime.stream.dispatch import HOT, Dispatcher
 from tidemill.runtime.stream.drops import Drops
+from tidemill.runtime.stream.indirect import IndirectBuilds
 from tidemill.runtime.stream.polls import Poller
-from tidemill.runtime.stream.rebuilds import Rebuilds
 from tidemill.runtime.stream.row_sender import RowSender
 from tidemill.runtime.stream.timekeeper import Timekeeper
 from tidemill.runtime.threads import start_thread
@@ -88,7 +88,7 @@ class Worker:
         self._fanouts = BackgroundJob(
             partial(self._advance, writer), writer.close, self._buffer.fail
         )
-        self._rebuilds = self._start_rebuilds()
+        self._indirect = self._start_indirect()
         self._background = list(self._start_background())
         self._threads = []
         for lane in *(n % self._dispatcher.lanes for n in range(self._tuning.threads)), HOT:
@@ -172,10 +172,10 @@ class Worker:
         for thread in self._threads:
             thread.join()
         try:
-            self._finish([self._rebuilds.job, *[self._fanouts] * finish], now_ms())
+            self._finish([self._indirect.job, *[self._fanouts] * finish], now_ms())
         except BaseException as error:
             self._buffer.fail(error)
-        for job in *self._background, self._rebuilds.job, self._fanouts:
+        for job in *self._background, self._indirect.job, self._fanouts:
             job.close()
         if self._pool:
             self._pool.close()
@@ -232,9 +232,11 @@ class Worker:
         self._watchdog.watched.append(writer.context.activity)
         return writer
 
-    def _start_rebuilds(self) -> Rebuilds:
+    def _start_indirect(self) -> IndirectBuilds:
         self.input_counts.append((writer := self._writer()).counts)
-        return Rebuilds(self._state, writer, self._buffer, partial(self._wake_fanouts, writer))
+        return IndirectBuilds(
+            self._state, writer, self._buffer, partial(self._wake_fanouts, writer)
+        )
 
     def _wake_fanouts(self, writer: Writer) -> None:
         if writer.fanouts.added:
@@ -285,12 +287,12 @@ class Worker:
         while chunks := self._buffer.take(lane):
             if size := sum(chunk.taken for chunk in chunks):
                 # A large batch is behind anyway, and builds a root once for all that reach it.
-                defers = size < DEFERRING_PAGES * self._tuning.page_rows and self._rebuilds.has_room
+                defers = size < DEFERRING_PAGES * self._tuning.page_rows and self._indirect.has_room
                 writer.apply(
                     (change for chunk in chunks for change in chunk.take_changes()),
                     partial(self._buffer.await_earlier, chunks),
                     is_logged=self.heartbeat.input != OWN_INPUT,
-                    defer=partial(self._rebuilds.add, chunks) if defers else None,
+                    defer=partial(self._indirect.add, chunks) if defers else None,
                 )
             if not chunks[0].is_set_aside:
                 self._buffer.finish(chunks)

@@ -1,10 +1,13 @@
 """The tasks that read a snapshot."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import pairwise
 
 from tidemill.connectors.files.parts import Part
 from tidemill.connectors.files.reader import FileReader, Unreadable
+from tidemill.core.meter import labelled
 from tidemill.core.writer import Writer
 from tidemill.formats.json import encode_json
 from tidemill.model.change import SHARD, Change, from_shard, keyed, upsert
@@ -26,27 +29,16 @@ class Load(Task, frozen=True, tag="Load"):
 
     part: Part | DatabasePart
     stamp: bytes
-    notes_order: bool = False
+    checks_key_order: bool = False
 
     def run(self, writer: Writer) -> Iterator[None]:
         source = writer.state.job.sources[self.part.source]
         with read_part(writer.state, self.part) as records:
-            pages = self._noting_order(writer, self._pages(writer, records))
+            pages = self._pages(writer, records)
+            if self.checks_key_order:
+                pages = _counting_span(pages, writer.counts, self._label(writer))
             yield from writer.mirror.load(source.name, pages, self.stamp)
             count_ignored(writer, source.name, records)
-
-    def _noting_order(
-        self, writer: Writer, pages: Iterable[dict[bytes, bytes]]
-    ) -> Iterator[dict[bytes, bytes]]:
-        """If the part's keys rise throughout, count them under the span that they cover."""
-        first, last, count = b"", b"", 0
-        for page in pages:
-            keys = list(page)
-            is_rising = count >= 0 and last < keys[0] and keys == sorted(keys)
-            first, last, count = first or keys[0], keys[-1], count + len(keys) if is_rising else -1
-            yield page
-        if count > 0 and self.notes_order:
-            writer.counts[f"span:{self._label(writer)}:{first.hex()} {last.hex()}"] = count
 
     def _pages(self, writer: Writer, records: FileReader) -> Iterator[dict[bytes, bytes]]:
         """Yield packed records by key. This is a dump's hottest loop, so it makes no `Change`."""
@@ -145,6 +137,30 @@ class Compare(Task, frozen=True, tag="Compare"):
         if lost:
             problem = f"two different rows have {source.key.describe(lost[0].key)}"
             raise InputError(f"{self.part.path}: {problem}; is the key of {source.name} right?")
+
+
+def _counting_span(
+    pages: Iterable[dict[bytes, bytes]], counts: Counter[str], label: str
+) -> Iterator[dict[bytes, bytes]]:
+    """If a part's keys rise throughout, tell the command the first and the last, and how many."""
+    first, last, count, is_sorted = b"", b"", 0, True
+    for page in pages:
+        keys = list(page)
+        is_sorted = is_sorted and last < keys[0] and keys == sorted(keys)
+        first, last, count = first or keys[0], keys[-1], count + len(keys)
+        yield page
+    if count and is_sorted:
+        counts[f"span:{label}:{first.hex()} {last.hex()}"] = count
+
+
+def has_each_key_once(counts: Counter[str], label: str) -> bool:
+    """Say True if all parts were in order, and none overlaps. It takes their spans out."""
+    spans = labelled(counts, f"span:{label}")
+    for span in spans:
+        del counts[f"span:{label}:{span}"]
+    edges = sorted(span.split() for span in spans)
+    is_apart = all(last < first for (_, last), (first, _) in pairwise(edges))
+    return is_apart and sum(spans.values()) == counts[f"read:{label}"]
 
 
 def _shard(source: SourceSchema, part: Part | DatabasePart) -> str:

@@ -60,7 +60,8 @@ class Count(Range, frozen=True, tag="Count"):
             counts[f"old:{name}"] += sum(is_replaced(n, stamp) for c in mixed.values() for n in c)
             # Loading is blind, so it may have put a child under a parent that it has since left.
             newer = {row: cells for row, cells in mixed.items() if max(cells) > stamp}
-            # And a writer that died may have left a key index behind, which a fence relies on.
+            # And a fence relies on the key indexes, which a writer that died may not have updated.
+            # A source with shards gets no fence, and here it may lack some of its cells.
             rows = ((self.source, row[MIRROR.key], cells) for row, cells in newer.items())
             writer.mirror.index(rows, floors, 0 if source.is_sharded else ticket)
             yield

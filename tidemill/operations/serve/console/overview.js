@@ -19,7 +19,7 @@ function tiles(status) {
   const since = status.versions[0] ? `version ${status.versions[0].id}` : "no version yet";
   const records = sum(Object.values(status.sources).map(({ rate }) => rate));
   return html("div", { class: "tiles" },
-    tile("Lag", span(status.lag_s), status.lag_s == null ? "no stream is being followed" : `rebuilds: ${span(status.rebuild_lag_s)}`),
+    tile("Lag", span(status.lag_s), status.lag_s == null ? "no stream is being followed" : `indirect: ${span(status.indirect_lag_s)}`),
     tile("Records a second", number(records), `${number(status.rows_rate)} rows${hits}`),
     tile("Workers", `${alive.length}`, since),
     tile("Dead letters", number(status.dead_letters), "records passed by", status.dead_letters ? "warn" : ""),

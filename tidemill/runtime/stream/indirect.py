@@ -1,4 +1,4 @@
-"""The rebuilds that changes to looked-up rows cause, which wait behind the direct changes.
+"""The builds that changes to looked-up rows cause, which wait behind the direct changes.
 
 They are held in memory. That is safe because their changes count as unfinished until then, so the
 input's position stays before them.
@@ -18,7 +18,7 @@ from tidemill.state.state import State
 LONGEST_REST_S = 1
 
 
-class Rebuilds:
+class IndirectBuilds:
     """A thread that takes all that has gathered as one batch, and so builds each root once."""
 
     def __init__(
