@@ -34,7 +34,7 @@ def item(at, seller=7, **fields):
 
 @pytest.fixture
 def writer():
-    writer = Writer(JOB, MemoryStore(), Tuning())
+    writer = Writer(JOB, MemoryStore(), Tuning(), role="stream")
     writer.state.join()
     writer.apply([item(1), *renamed(1)])
     return writer

@@ -6,6 +6,7 @@ import pytest
 from tests.support.changing import Site
 from tests.support.helpers import copying, run, table, write
 from tests.support.upstream import MYSQL_8, database
+from tidemill import load_job
 
 
 @pytest.fixture
@@ -65,6 +66,23 @@ def test_a_row_that_has_only_left_the_part_comes_back_with_its_change(site):
     backfill(site, "--where", "buyer_id == 2", "--allow-deletes")
     site.stream()
     assert site.table("sales", "who")[moved["id"]] == "b5@example.org"
+
+
+def test_a_delete_passes_the_fence_of_a_dump_of_the_differences(tmp_path, embedded):
+    job = copying(tmp_path / "job", "{id: int, n: int}")
+    steps = ["full"], ["full", "--changed"], ["backfill", "t", "--where", "n == 0"]
+    for at, (command, *options) in enumerate(steps, 1):
+        rows = write(tmp_path / "rows", t_csv="id,n\n1,0\n" + "2,0\n" * (command == "full"))
+        site = "--store", embedded, "--input", rows, "--as-of", f"log.000001:{at}00"
+        run(command, job, *options, *site, "--allow-deletes")
+    assert list(table(job, embedded)) == [1]
+
+
+def test_it_builds_a_row_again_whose_source_has_not_changed(site, store):
+    store.replace("sales", {b"50": {}}, store.ticket(f"{load_job(site.args[0]).name}.state"))
+    assert changed(site) == {50: None}
+    backfill(site, "--key", 50)
+    assert changed(site) == {}
 
 
 def test_a_row_is_not_corrected_twice_at_the_position_of_its_dump(tmp_path, embedded):

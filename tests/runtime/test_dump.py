@@ -2,7 +2,17 @@
 
 import pytest
 
-from tests.support.helpers import CATALOG, driver, full, rebuild, stream, table, write, wrong
+from tests.support.helpers import (
+    CATALOG,
+    copying,
+    driver,
+    full,
+    rebuild,
+    stream,
+    table,
+    write,
+    wrong,
+)
 from tests.support.shop import write_lines
 from tidemill import TidemillError, Worker, load_job
 from tidemill.model.errors import Stopped
@@ -68,16 +78,24 @@ def test_the_guards_of_a_first_dump(job, embedded, snapshot, tmp_path):
 def test_a_load_holds_a_bounded_number_of_child_copies(embedded, history, monkeypatch):
     held, put = [], Mirror._put_copies
 
-    def measured(self, copies, stamp):
-        held.append(sum(map(len, copies)))
-        put(self, copies, stamp)
+    def measured(self, copies):
+        held.append(sum(map(len, copies.values())))
+        put(self, copies)
 
     monkeypatch.setattr(Mirror, "_put_copies", measured)
-    monkeypatch.setattr("tidemill.state.mirror.HELD_BYTES", 5000)
-    monkeypatch.setattr("tidemill.state.mirror.COPIES_AT_ONCE", 7)
+    monkeypatch.setattr("tidemill.state.mirror.HELD_BYTES", 50_000)
+    monkeypatch.setattr("tidemill.state.mirror.PARENTS_AT_ONCE", 7)
     full(CATALOG, embedded, history.snapshot, batch_records=20, processes=1)
     assert wrong(embedded, history.before) == []
-    assert 5000 < max(held) < 7000 < sum(held) / 2
+    assert 100 < max(held) < 200 < sum(held) / 2
+
+
+@pytest.mark.parametrize("second", ["1,9\n3,0", "2,9", "3,9\n4,0", "0,0\n1,9\n4,0"])
+def test_a_first_load_finds_a_key_that_two_sorted_parts_share(tmp_path, embedded, second):
+    job = copying(tmp_path / "job", "{id: int, n: int}")
+    write(tmp_path / "rows" / "t", a_csv="id,n\n1,0\n2,0\n3,0", b_csv=f"id,n\n{second}")
+    with pytest.raises(TidemillError, match="two different rows have id="):
+        full(job, embedded, tmp_path / "rows", "0", processes=1)
 
 
 def test_an_older_snapshot_needs_a_new_epoch(job, embedded, snapshot):
@@ -91,7 +109,7 @@ def test_an_older_snapshot_needs_a_new_epoch(job, embedded, snapshot):
 def test_a_stopped_dump_resumes_without_loading_again(embedded, history):
     stages = []
     with driver(CATALOG, embedded) as first, pytest.raises(Stopped):
-        first.show = lambda stage, *_: stage == "count" and first.stop.set()
+        first.show = lambda stage, *_: stage == "build" and first.stop.set()
         passes.full(first, str(history.snapshot))
     with driver(CATALOG, embedded) as second:
         second.show = lambda stage, *_: stages.append(stage)

@@ -54,8 +54,8 @@ RootPage = tuple[str, Roots]
 ROOTS_AT_ONCE = 200_000
 
 Role = Literal["stream", "dump", "command"]
-"""A dump skips nothing, and puts no keys in the outboxes, since it ends by filling each receiver.
-A stream alone takes it that nobody has edited the rows by hand, which saves a delete for most.
+"""A dump puts no keys in the outboxes, since it ends by filling each receiver. A stream alone takes
+it that the stored rows are right: it skips what alters nothing, and saves a delete for most rows.
 """
 
 
@@ -201,7 +201,8 @@ class Writer:
         altering = [
             change
             for row, change in latest.items()
-            if not skipper.skips(row, rows.get(row, {}), current.floors[change.source])
+            if self._role != "stream"
+            or not skipper.skips(row, rows.get(row, {}), current.floors[change.source])
         ]
         self.counts["unchanged"] += len(latest) - len(altering)
         keys = _changed_keys(altering, parents)

@@ -90,14 +90,14 @@ class _Reading:
         version = just_above(floor[STAMP.version])
         if position > change.position_of(version):
             version = upstream.version(source, change.just_before(position), run)
-        held = dict(self._held(floor))
+        held, fence = dict(self._held(floor)), self._state.release().fences.get(source.name, b"")
         values = self._values(rows, held)
         changes = [Change(source.name, key, version, value, "") for key, value in values.items()]
         for key in (k for k in held.keys() - values.keys() if held[k] < generation + version):
-            at = version
+            at, last = version, held[key][STAMP.version]
             if self._where and not isinstance(origin, Live):
                 # The file may lack a row that has only left the part. Its next change must win.
-                at = min(version, _just_after(upstream, source, held[key][STAMP.version], run))
+                at = min(version, _just_after(upstream, source, max(last, fence), run))
             changes.append(Change(source.name, key, at, TOMBSTONE, ""))
         self._check(origin, changes, len(values), generation)
         return changes

@@ -36,6 +36,8 @@ from tidemill.state.state import State
 from tidemill.state.values import RecordLetter, Release, SnapshotMark
 
 MIRRORS = MIRROR.start, after(MIRROR.start)
+MOST_SPANS = 1000
+"""Each part's first and last key travel in the dump's reports."""
 
 
 class Flags(NamedTuple):
@@ -187,7 +189,8 @@ class Full:
         if not dump.is_resumed and any(taken.is_long for taken in self._taken.values()):
             sampling.try_sample(dump.driver, self._parts)
         is_first = not (dump.before or dump.is_resumed or self._state.scan(*MIRRORS, 1))
-        counts = dump.read("load", [Load(part, stamps[name], is_first) for part, name in parts])
+        checks = len(parts) <= MOST_SPANS  # whatever the store holds, so that a load can resume
+        counts = dump.read("load", [Load(part, stamps[name], checks) for part, name in parts])
         ordered = [name for name in stamps if has_each_key_once(counts, name)]
         # With no earlier row, no stream so far and no repeated key, a count would find nothing.
         is_alone = is_first and not self._state.stored()

@@ -44,7 +44,7 @@ class Mirror:
     def write(
         self, changes: Iterable[Change], generation: bytes, marks: Mapping[bytes, Cells] = {}
     ) -> dict[bytes, Change]:
-        """Write collapsed changes, each row's with its dirty marks. Return the newest by its row."""
+        """Write collapsed changes, with any dirty marks. Return the newest by its row."""
         latest: dict[bytes, Change] = {}
         rows: dict[bytes, Cells] = defaultdict(dict)
         for change in changes:

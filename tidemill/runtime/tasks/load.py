@@ -36,7 +36,7 @@ class Load(Task, frozen=True, tag="Load"):
         with read_part(writer.state, self.part) as records:
             pages = self._pages(writer, records)
             if self.checks_key_order:
-                pages = _counting_span(pages, writer.counts, self._label(writer))
+                pages = _counting_span(pages, writer.counts, self._label(writer), self.name)
             yield from writer.mirror.load(source.name, pages, self.stamp)
             count_ignored(writer, source.name, records)
 
@@ -140,7 +140,7 @@ class Compare(Task, frozen=True, tag="Compare"):
 
 
 def _counting_span(
-    pages: Iterable[dict[bytes, bytes]], counts: Counter[str], label: str
+    pages: Iterable[dict[bytes, bytes]], counts: Counter[str], label: str, task: str
 ) -> Iterator[dict[bytes, bytes]]:
     """If a part's keys rise throughout, tell the command the first and the last, and how many."""
     first, last, count, is_sorted = b"", b"", 0, True
@@ -150,7 +150,7 @@ def _counting_span(
         first, last, count = first or keys[0], keys[-1], count + len(keys)
         yield page
     if count and is_sorted:
-        counts[f"span:{label}:{first.hex()} {last.hex()}"] = count
+        counts[f"span:{label}:{first.hex()} {last.hex()} {task}"] = count
 
 
 def has_each_key_once(counts: Counter[str], label: str) -> bool:
@@ -158,7 +158,7 @@ def has_each_key_once(counts: Counter[str], label: str) -> bool:
     spans = labelled(counts, f"span:{label}")
     for span in spans:
         del counts[f"span:{label}:{span}"]
-    edges = sorted(span.split() for span in spans)
+    edges = sorted(span.split()[:2] for span in spans)
     is_apart = all(last < first for (_, last), (first, _) in pairwise(edges))
     return is_apart and sum(spans.values()) == counts[f"read:{label}"]
 
