@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import time
 from contextlib import closing
 
 import pytest
@@ -19,6 +20,8 @@ from tests.support.helpers import (
 from tests.support.receivers import receiver
 from tidemill import TidemillError, Worker, load_job, open_store
 from tidemill.model.change import upsert, version
+from tidemill.model.settings import Tuning
+from tidemill.runtime.pool import ProcessPool
 
 JOB = """
 name: pids
@@ -91,6 +94,13 @@ def test_a_helpers_failure_stops_the_worker_uncommitted(action, message, tmp_pat
         with Worker(job, store, processes=2, page_rows=100) as worker:
             worker.submit(changes(job), lambda: commits.append(1))
     assert commits == []
+
+
+def test_a_call_that_cannot_be_sent_to_a_helper_fails(tmp_path, store):
+    job = load_job(write(tmp_path, job_yaml=JOB, steps_py=STEPS % ""))
+    with closing(ProcessPool.of(job, store, Tuning(processes=2))) as pool:
+        with pytest.raises(AttributeError, match="pickle"):
+            pool.map(None, lambda *call: None, time.sleep, [0.1] * 300)
 
 
 def test_a_helper_dies_with_its_parent(tmp_path, embedded, snapshot):

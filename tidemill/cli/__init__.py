@@ -1,5 +1,7 @@
 """The `tidemill` command."""
 
+import atexit
+import gc
 import os
 import sys
 
@@ -11,6 +13,7 @@ from tidemill.model.errors import Stopped, TidemillError
 def main() -> None:
     debug = bool(os.environ.get("TIDEMILL_DEBUG"))
     show_logs(of_libraries=debug)
+    atexit.register(gc.freeze)  # or Python's last look for cycles takes a fifth of a second
     try:
         app(prog_name="tidemill")
     except TidemillError as error:

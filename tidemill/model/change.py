@@ -165,7 +165,10 @@ def collapse(changes: Iterable[Change], spared: Container[str] = ()) -> list[Cha
     All changes of the `spared` sources stay.
     """
     kept: list[Change] = []
-    for change in sorted(changes, key=attrgetter("source", "key", "version")):
+    ordered = list(changes)
+    for field in "version", "key", "source":  # quicker than one sort by all three
+        ordered.sort(key=attrgetter(field))
+    for change in ordered:
         if not (change.value.startswith(PARTIAL) or change.source in spared):
             while kept and kept[-1].key == change.key and kept[-1].source == change.source:
                 older = kept.pop()

@@ -1,5 +1,6 @@
 """A helper of the process pool. It makes the calls that come over its connection."""
 
+import gc
 import os
 import sys
 import threading
@@ -49,3 +50,4 @@ if __name__ == "__main__":
     threading.Thread(target=_die_with_parent, daemon=True).start()
     with suppress(EOFError, ConnectionError):
         serve(Connection(int(sys.argv[1])))
+    gc.freeze()  # the pool is waiting, so spare it Python's last look for cycles

@@ -136,6 +136,8 @@ def _ask(line: Connection, future: Future[Any], call: Call) -> None:
         error, result = line.recv()
     except (EOFError, OSError):
         error = TidemillError("a helper process has died; was it out of memory?")
+    except Exception as other:  # as from pickle. The caller would wait for ever
+        error = other
     if error:
         future.set_exception(error)
     else:
