@@ -65,7 +65,7 @@ def test_a_database_that_is_written_to_all_along(db, hbase):
             time.sleep(3)
             victim.kill()
         with running("stream", *site, "--on", "beam"):
-            run("full", *site)
+            run("full", *site, "--allow-deletes")  # the stream may be far behind the few sellers
             stop.set()
             trader.join()
             expected = shop.expected()
