@@ -100,7 +100,7 @@ def test_a_full_dump_on_yarn(hbase, history):
     assert "load: running on YARN as application_" in done.stderr
     assert wrong(hbase, history.before) == []
     assert f"{len(history.before)} rows written" in done.stderr
-    eventually(lambda: succeeded_on_yarn() == earlier + 3)
+    eventually(lambda: succeeded_on_yarn() == earlier + 2)  # load and build
     system, uploads = hdfs("hdfs://127.0.0.1/tmp/tidemill/snapshots")
     assert system.ls(uploads) == []
 
