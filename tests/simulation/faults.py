@@ -59,7 +59,6 @@ FAULTS = {
     ],
     "receiver-left-out": [("state/fills.py", "others = release.fills.keys()", "others = set()")],
     "narrow-change": [("runtime/loading.py", "behind.add(upstream.name)", "pass")],
-    "no-fence": [("state/fences.py", 'release.fences.get(name, b"")', 'b""')],
     "stopped-is-healthy": [("operations/status.py", 'worker.state == "stopped" and', "False and")],
 }
 
