@@ -163,6 +163,7 @@ def test_a_direct_change_overtakes_indirect_builds(tmp_path, store, monkeypatch)
     assert (names(store), stored) == (["v2", "v2"], ["seller", "item"])
 
 
+@pytest.mark.services  # for its long wait
 def test_status_shows_both_lags(tmp_path, embedded):
     job = catalog_with(tmp_path / "job", "", "")
     steps = (job / "steps.py").read_text()

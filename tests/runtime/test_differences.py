@@ -63,7 +63,9 @@ def state(copy, store):
     return State(load_job(copy.job), store)
 
 
-@pytest.mark.parametrize("on", ["local", "beam", "spark", "hadoop"])
+@pytest.mark.parametrize(
+    "on", ["local", pytest.param("beam", marks=pytest.mark.services), "spark", "hadoop"]
+)
 def test_it_makes_up_for_lost_changes_on_every_container(on, embedded, history, tmp_path):
     full(CATALOG, embedded, history.snapshot)
     some = write_lines(tmp_path / "log", map(Event.debezium, history.events[::2]))
