@@ -1,4 +1,4 @@
-"""Work that should cost little: idle updates, differences, hot keys, and a large or old store."""
+"""Work that should cost little: differences, hot keys, and a large or old store."""
 
 import time
 from collections import Counter

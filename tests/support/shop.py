@@ -19,6 +19,8 @@ FIELDS = {
 }
 WORDS = ("oak", "wool", "crème", "lamp", "kettle", "茶杯", '12"', "mug, tall", "kid's", "desk")
 COLOURS = ("red", "green", "blue", "black", "white", None)
+WEIGHTS = 400, 570, 28, 2
+"""How often a change is to each table."""
 TOP_CATEGORIES = 4
 CHANGES_PER_BINLOG = 500
 FIRST_SECOND = 1_600_000_000
@@ -106,7 +108,7 @@ class Shop:
         }
         self.events = 0
 
-    def change(self, weights=(400, 570, 28, 2)):
+    def change(self, weights=WEIGHTS):
         """Insert, update, delete or rekey one row."""
         [table] = self.random.choices(list(FIELDS), weights)
         rows, key, dice = self.tables[table], self._key(table), self.random.random()
@@ -123,7 +125,7 @@ class Shop:
         self.events += 1
         return Event(self.events - 1, table, before, after)
 
-    def touch(self, weights=(400, 570, 28, 2)):
+    def touch(self, weights=WEIGHTS):
         """Update a column that the job does not declare."""
         [table] = self.random.choices(list(FIELDS), weights)
         while not (row := self.tables[table].get(self._key(table))):

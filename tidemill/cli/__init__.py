@@ -13,7 +13,7 @@ from tidemill.model.errors import Stopped, TidemillError
 def main() -> None:
     debug = bool(os.environ.get("TIDEMILL_DEBUG"))
     show_logs(of_libraries=debug)
-    atexit.register(gc.freeze)  # or Python's last look for cycles takes a fifth of a second
+    atexit.register(gc.freeze)  # or Python's last look for cycles takes a tenth of a second
     try:
         app(prog_name="tidemill")
     except TidemillError as error:

@@ -39,14 +39,13 @@ class Skipper:
         self._lowest: dict[bytes, bytes] = {}
         """By mirror row that may be skipped, the lowest version among its changes."""
         self.marks: dict[bytes, Cells] = {}
-        starts, shardless = {}, set()
-        for name, source in state.job.sources.items():
-            if type(view.floors[name]) is not ShardFloors:
-                shardless.add(name)
-            if not source.is_event and (
-                name in shardless or (is_logged and not view.release.rereads)
-            ):
-                starts[name] = MIRROR.join(name)
+        needs_no_marks = is_logged and not view.release.rereads  # shards can have none
+        starts = {
+            name: MIRROR.join(name)
+            for name, source in state.job.sources.items()
+            if not source.is_event
+            and (needs_no_marks or type(view.floors[name]) is not ShardFloors)
+        }
         rows = [(starts[c.source] + c.key, c) for c in changes if c.source in starts]
         # A change that is read again for its new fields overwrites the value that was built.
         guessed = guesses.noted(state, [row for row, _ in rows]) if view.release.rereads else ()

@@ -79,7 +79,7 @@ class Change(msgspec.Struct, frozen=True, array_like=True, gc=False, omit_defaul
 
 
 class Changes(list[Change]):
-    """On its way to another process. MessagePack takes a tenth of the time that pickle would."""
+    """On its way to another process. MessagePack takes half the time that pickle would."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpack_changes, (pack(list(self)),)

@@ -4,7 +4,17 @@ import zlib
 from dataclasses import dataclass
 from functools import cached_property
 
-from tidemill.model.change import AFTER_EVERY_RUN, NO_TAG, TAG, Position, describe_position, version
+from tidemill.model.change import (
+    AFTER_EVERY_RUN,
+    NO_TAG,
+    TAG,
+    Position,
+    describe_position,
+    just_above,
+    just_before,
+    position_of,
+    version,
+)
 from tidemill.model.schemas import SourceSchema
 
 
@@ -37,6 +47,16 @@ class Upstream:
         if len(source.upstreams) == 1:
             return plain
         return plain[: TAG.start] + self.tag + plain[TAG.stop :]
+
+    def correction(self, source: SourceSchema, at: Position, floor: bytes, run: int) -> bytes:
+        """Return the version of rows that are taken from a snapshot without raising the floor.
+
+        It lies just before the snapshot's position, so that a plain dump of the same one would win.
+        At the floor's own position there is only one such version: that just above the floor.
+        """
+        if at > position_of(floor):
+            return self.version(source, just_before(at), run)
+        return just_above(floor)
 
     def floor_name(self, source: SourceSchema) -> str:
         """A source with several upstreams has a floor for each."""

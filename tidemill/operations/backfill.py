@@ -87,9 +87,7 @@ class _Reading:
             guards.check_gap(self._state, upstream, position)
         run, generation = BACKFILLS + self._state.ticket(), self._state.view().generation
         floor = floor_for(generation + upstream.version(source, position), self._floor)
-        version = just_above(floor[STAMP.version])
-        if position > change.position_of(version):
-            version = upstream.version(source, change.just_before(position), run)
+        version = upstream.correction(source, position, floor[STAMP.version], run)
         held, fence = dict(self._held(floor)), self._state.release().fences.get(source.name, b"")
         values = self._values(rows, held)
         changes = [Change(source.name, key, version, value, "") for key, value in values.items()]

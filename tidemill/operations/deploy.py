@@ -33,7 +33,7 @@ def course(state: State, again: bool = False) -> Course:
         raise TidemillError("the store holds nothing of this job: run `tidemill full` first")
     check_job(state, stored, again)
     needs = unmet(job, stored)
-    loads_all = bool(needs.others or stored.is_replaying or job.captured.keys() & stored.unapplied)
+    loads_all = bool(needs.others) or stored.lacks_input(job.captured)
     parts = {*releases.changed_parts(stored, state.ours), *stored.building}
     parts |= job.parts_reading(needs.sources)
     listed = [part for part in job.fingerprints if loads_all or {part, EVERY_PART} & parts]

@@ -13,7 +13,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from tidemill.core.meter import labelled
-from tidemill.model.change import BACKFILLS, just_above, just_before, position_of
+from tidemill.model.change import BACKFILLS, position_of
 from tidemill.model.errors import Stopped, StoreError, TidemillError
 from tidemill.runtime.driver import Driver
 from tidemill.runtime.dump import Dump
@@ -71,12 +71,10 @@ class Differences(Full):
         """By source, the stamp that the snapshot stands at."""
         floors = self._state.floors()
         for name, (source, upstream) in self._loaded.items():
-            position, version = self._taken[upstream.name].position, floors[name][STAMP.version]
-            if position > position_of(version):
-                # Just before its position, so that a plain dump of the same snapshot would win.
-                fence = upstream.version(source, just_before(position), BACKFILLS + dump.run)
-                self._fences[name] = fence
-            version = self._fences.get(name) or just_above(version)
+            position, floor = self._taken[upstream.name].position, floors[name][STAMP.version]
+            version = upstream.correction(source, position, floor, BACKFILLS + dump.run)
+            if position > position_of(floor):
+                self._fences[name] = version
             self._at[name] = STAMP.join(self._before.generation, version)
 
     def run(self) -> Counter[str]:

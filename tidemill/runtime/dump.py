@@ -214,8 +214,7 @@ class Dump:
 
         def finished(release: Release) -> Release:
             # A rebuild cannot stand in for a `full` that has yet to take in all of its input.
-            is_owed = release.is_replaying or state.job.captured.keys() & release.unapplied
-            unfinished = "full" if is_owed else ""
+            unfinished = "full" if release.lacks_input(state.job.captured) else ""
             return replace(
                 fills.after_a_dump(release), stale=[], building=[], unfinished=unfinished
             )

@@ -130,10 +130,9 @@ def outdated(cells: Cells, floor: bytes) -> tuple[Cells, Cells]:
         if are_accepted and not cells[high].startswith(PARTIAL):
             return {high: cells[high]}, {low: cells[low]}
     settled = accepted(cells, floor)
-    older = settled.keys() - in_use(settled, floor)
-    return {s: cells[s] for s in cells if s not in older}, {
-        s: cells[s] for s in cells if s in older
-    }
+    used = in_use(settled, floor)
+    older = {stamp: value for stamp, value in settled.items() if stamp not in used}
+    return {stamp: value for stamp, value in cells.items() if stamp not in older}, older
 
 
 def fields_of(value: bytes) -> dict[str, Any]:

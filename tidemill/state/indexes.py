@@ -110,7 +110,7 @@ class KeyIndexes:
 
 
 def _number_reader(field: str) -> Callable[[bytes], Any]:
-    """It passes over a record's other fields, which takes a third of the time."""
+    """It passes over a record's other fields, and so takes a fifth of the time."""
     spec = [("number", int | None, None)]
     named = msgspec.defstruct("Named", spec, rename={"number": field}, gc=False)
     return msgspec.msgpack.Decoder(named).decode

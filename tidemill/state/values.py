@@ -7,6 +7,7 @@ import hashlib
 import os
 import socket
 import uuid
+from collections.abc import Container
 from typing import Any, Literal
 
 import msgspec
@@ -219,6 +220,10 @@ class Release(msgspec.Struct, frozen=True):
 
     def snapshot_of(self, source: SourceSchema, upstream: Upstream) -> SnapshotMark:
         return self.reloads.get(upstream.floor_name(source)) or self.snapshot(upstream.name)
+
+    def lacks_input(self, sources: Container[str]) -> bool:
+        """Say if a `full` has taken effect, and has yet to take in all that it was given."""
+        return self.is_replaying or any(name in sources for name in self.unapplied)
 
     @property
     def is_stale(self) -> bool:

@@ -33,7 +33,7 @@ MEMBERS_PER_CALL = 10_000
 # empty qualifier: a large set is all but sure to be marked, and marked sets are read in pages.
 MEMBERS_PER_MARK = 1024
 
-RowChange = tuple[bytes, list[Any], int]
+RowMutations = tuple[bytes, list[Any], int]
 """A row's key, its mutations, and their rough size."""
 
 
@@ -237,7 +237,7 @@ class HBaseStore(Store):
         everything = [Mutation(True, FAMILY)]
         self._mutate(table, ((key, everything, CELL_BYTES) for key in keys), timestamp)
 
-    def _mutate(self, table: str, rows: Iterable[RowChange], timestamp: int | None) -> None:
+    def _mutate(self, table: str, rows: Iterable[RowMutations], timestamp: int | None) -> None:
         """Send them in calls of bounded size."""
 
         def send(batch: list[Any], connection: happybase.Connection) -> None:
@@ -294,7 +294,7 @@ def _marked(sets: Sets) -> dict[bytes, Cells]:
     return rows
 
 
-def _calls(rows: Iterable[RowChange]) -> Iterator[list[Any]]:
+def _calls(rows: Iterable[RowMutations]) -> Iterator[list[Any]]:
     batch: list[Any] = []
     waiting = 0
     for key, mutations, size in rows:
