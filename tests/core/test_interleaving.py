@@ -95,7 +95,7 @@ class EntryLast(Scheduled):
         self.__getattr__("replace")(*arguments)
 
 
-def converges(seed, kind):
+def converges(seed, kind, role="command"):
     shop, store = Shop(items=3 + seed % 3, seed=seed), MemoryStore()
     start = version(0, parse_position("{}:{}".format(*binlog(0)), "binlog"), TOOLS_SNAPSHOT)
     rows = [(JOB.sources[name], row) for name in shop.tables for row in shop.tables[name].values()]
@@ -121,8 +121,9 @@ def converges(seed, kind):
                 batch = batches.pop()
                 while batch:
                     with suppress(Crash):
-                        writer = Writer(JOB, kind(store, turns, thread), tuning, caches[thread % 2])
-                        writer.apply(batch)
+                        ours, cache = kind(store, turns, thread), caches[thread % 2]
+                        writer = Writer(JOB, ours, tuning, cache, role=role)
+                        writer.apply(batch, is_logged=role == "stream" and seed % 3 > 0)
                         batch = None
                         writer.fanouts.advance(1 + thread)
         finally:
@@ -136,8 +137,9 @@ def converges(seed, kind):
     } == shop.expected()
 
 
-def test_every_schedule_converges():
-    assert [seed for seed in SEEDS if not converges(seed, Scheduled)] == []
+@pytest.mark.parametrize("role", ["stream", pytest.param("command", marks=pytest.mark.services)])
+def test_every_schedule_converges(role):
+    assert [seed for seed in SEEDS if not converges(seed, Scheduled, role)] == []
 
 
 @pytest.mark.parametrize("kind", [TicketLast, EntryLast, UncheckedCache])

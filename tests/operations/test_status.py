@@ -99,7 +99,8 @@ def test_steps_are_counted_and_timed(store, embedded, tmp_path):
             worker.upsert("t", {"id": id}, 1)
         worker.flush()
         assert worker.counts["own:naps"] == 39
-        assert 0 < worker.counts["store calls:ticket"] <= worker.counts["store calls:replace"]
+        pages = worker.counts["store calls:ticket"]
+        assert 0 < pages <= worker.counts["store calls:replace"] <= 2 * pages  # whole rows go apart
         worker.upsert("t", {"id": 0}, 1)
     found = status(job, embedded)
     figures = {name: (step.calls, step.errors) for name, step in found.steps.items()}

@@ -106,10 +106,11 @@ def test_an_older_snapshot_needs_a_new_epoch(job, embedded, snapshot):
     assert len(table(job, embedded)) == 19
 
 
-def test_a_stopped_dump_resumes_without_loading_again(embedded, history):
+@pytest.mark.parametrize("last", ["load", "build"])
+def test_a_stopped_dump_resumes_without_loading_again(embedded, history, last):
     stages = []
     with driver(CATALOG, embedded) as first, pytest.raises(Stopped):
-        first.show = lambda stage, *_: stage == "build" and first.stop.set()
+        first.show = lambda stage, _, done: (stage, done) == (last, 1) and first.stop.set()
         passes.full(first, str(history.snapshot))
     with driver(CATALOG, embedded) as second:
         second.show = lambda stage, *_: stages.append(stage)

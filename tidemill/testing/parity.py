@@ -14,7 +14,7 @@ from tidemill.connectors.files.parts import read_part
 from tidemill.connectors.files.snapshot import Snapshot
 from tidemill.core.events.firing import Firing
 from tidemill.core.runner import Column
-from tidemill.core.writer import Writer
+from tidemill.core.writer import Role, Writer
 from tidemill.jobfile.code import forget_modules
 from tidemill.jobfile.load import JobLike, load_job
 from tidemill.model.change import Change, collapse, delete, event, upsert
@@ -93,8 +93,9 @@ class _Run:
         self.job, self.store = load_job(path), _FragileStore()
         self.values: dict[tuple[str, bytes], dict[str, str]] = {}
 
-    def writer(self) -> Writer:
-        writer = Writer(self.job, self.store, Tuning(fanout_rows=1), watch=self._remember)
+    def writer(self, role: Role = "command") -> Writer:
+        tuning = Tuning(fanout_rows=1)
+        writer = Writer(self.job, self.store, tuning, watch=self._remember, role=role)
         writer.state.claim_as_scratch()
         return writer
 
@@ -120,7 +121,7 @@ class _Run:
 
 def _stream(path: Path, history: list[Delivery]) -> _Run:
     run = _Run(path)
-    writer = run.writer()
+    writer = run.writer("stream")
     try:
         for (_, crash), batch in groupby(history, lambda each: (each.batch, each.crash)):
             changes, run.store.calls_left = list(map(run.change, batch)), crash
@@ -130,7 +131,7 @@ def _stream(path: Path, history: list[Delivery]) -> _Run:
                     _fire(writer)
             except _Crash:
                 writer.close()
-                writer = run.writer()
+                writer = run.writer("stream")
                 writer.apply(changes, is_logged=True)
         run.store.calls_left = None
         writer.finish()
