@@ -148,7 +148,7 @@ class _Range(tuple[Any, ...]):
 
 
 class Get(Executor):
-    """Give a key's records in a `newest` table, newest first."""
+    """Give a key's records in a `newest` or `top` table, in their order."""
 
     class Params(Options):
         source: str = Field(description="The table to read.")
@@ -166,8 +166,13 @@ class Get(Executor):
                 step.require(option, Expression(text).names, shape.fields)
         if not (source and source.table and source.table.entry):
             if source:
-                step.report("source", f"{source.name} is not a table with `newest`; use lookup")
+                step.report(
+                    "source", f"{source.name} is not a table with `newest` or `top`; use lookup"
+                )
             return Shape(is_list=True, is_broken=True)
+        for option in () if source.table.time else ("since", "until"):
+            if step.params[option]:
+                step.report(option, f"the records of {source.name} go by rank, and have no time")
         own = _match(step, "by", step.params["by"], source, source.key.fields)
         step.read, step.params["time"] = _by_key(step, source, own), source.table.time
         return Shape(source.table.entry.types, is_list=True)
@@ -189,6 +194,8 @@ class Get(Executor):
         if not row:
             return []
         since, until = wanted.edges
+        if since is until is None:
+            return list(row[ENTRIES][: self._newest])
         times = ((to_ms(each[self._time]), each) for each in row[ENTRIES])
         times = (pair for pair in times if since is None or pair[0] >= since)
         return [each for time, each in times if until is None or time < until][: self._newest]

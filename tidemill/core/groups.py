@@ -1,4 +1,4 @@
-"""Rows that many roots make together: totals, and the latest records of a key."""
+"""Rows that many roots make together: totals, and the first few records of a key."""
 
 import hashlib
 from collections import defaultdict
@@ -29,8 +29,10 @@ class GroupOutput(Output):
             for extra in record.keys() - schema.types.keys():
                 raise InputError(unknown(f"field in {self.table.name}", extra, schema.types))
             record = schema.read(record)
-            if record[self.table.time or ""] is None:
+            if self.table.time and record[self.table.time] is None:
                 raise InputError(f"the record lacks its time, {self.table.time!r}")
+            if (group := self.table.group) and group.rank and group.rank(record) is None:
+                return
         self._rows.key(key := self.table.key.of(record))  # a long key is this root's fault
         self.owned[root].setdefault(key, []).append(record)
 
@@ -94,7 +96,7 @@ def tree_prefix(table: Table, start_ms: int | None = None) -> bytes:
 
 
 def _top(table: Table, key: bytes) -> bytes:
-    start = to_ms(table.key.decode(key)[-1]) if table.group and table.group.every else 0
+    start = to_ms(table.key.decode(key)[-1]) if table.group and table.group.periods else 0
     return tree_prefix(table, start) + hashlib.blake2b(key, digest_size=16).digest()
 
 

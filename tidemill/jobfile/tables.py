@@ -10,17 +10,22 @@ from typing import Any
 from tidemill.jobfile.code import as_executor
 from tidemill.jobfile.document import Document, Where
 from tidemill.jobfile.sources import check_key, check_source, check_time
-from tidemill.model.aggregates import Aggregates, aggregate, checked
+from tidemill.model.aggregates import Aggregates, aggregate, checked, ranking
 from tidemill.model.errors import unknown
 from tidemill.model.executor import DROP
 from tidemill.model.expression import Expression
 from tidemill.model.job import Step
+from tidemill.model.periods import Periods
+from tidemill.model.rankings import Ranking, first
 from tidemill.model.records import Record, Schema
-from tidemill.model.schemas import ENTRIES, Expiry, Group, SourceSchema, Table, newest
+from tidemill.model.schemas import ENTRIES, Expiry, Group, SourceSchema, Table
 from tidemill.model.spec import Stored, Summing, TableSpec, TotalSpec
 from tidemill.model.times import from_ms, to_ms
 
 Maker = Callable[[str, Any], Table | None]
+FOR_TOP = {"top", "rank", "order"}
+SINCE_FORMAT_2 = {*FOR_TOP, "timezone"}
+"""A definition that has none of these options keeps the tag that format 1 gave it."""
 
 
 class Tables(Mapping[str, SourceSchema | None]):
@@ -113,7 +118,7 @@ class Tables(Mapping[str, SourceSchema | None]):
         if not spec or not (root := self.source((*where, "row_per"), spec.row_per)):
             return None
         types = Schema(spec.fields, ()).types
-        if spec.time or spec.newest or spec.sub_key:
+        if spec.time or spec.newest or spec.sub_key or spec.model_fields_set & FOR_TOP:
             return self._shared(name, spec, root)
         key = spec.key or list(root.key.fields)
         start = ", ".join(f"{field}: {root.types[field].name}" for field in root.key.fields)
@@ -133,35 +138,45 @@ class Tables(Mapping[str, SourceSchema | None]):
     def _shared(self, name: str, spec: TableSpec, root: SourceSchema) -> Table | None:
         """A table whose key is not its root's, so that many roots may write one row."""
         document, where, entry = self.document, ("tables", name), Schema(spec.fields, ())
-        if not (spec.key and spec.time and (spec.newest or not spec.sub_key)):
+        count = spec.newest or spec.top
+        if spec.model_fields_set & FOR_TOP:
+            if not (spec.key and spec.top and spec.rank) or spec.newest or spec.time:
+                message = "`top` and `rank` go together, with `key` and with no `time` or `newest`"
+                document.report(where, message, at_key=True)
+                return None
+        elif not (spec.key and spec.time and (spec.newest or not spec.sub_key)):
             message = "`time` needs `key`, `newest` needs both, and `sub_key` needs all three"
             document.report(where, message, at_key=True)
             return None
         with document.watching() as problems:
             check_key(document, (*where, "key"), spec.key, entry.types)
             check_key(document, (*where, "sub_key"), spec.sub_key or (), entry.types)
-            check_time(document, (*where, "time"), spec.time, entry.types)
-            if spec.newest and (ENTRIES in spec.key or spec.layout != "columns"):
-                message = f"a `newest` table has its own layout, and a field named {ENTRIES!r}"
-                document.report((*where, "newest"), message, at_key=True)
+            if time := spec.time:
+                check_time(document, (*where, "time"), time, entry.types)
+                order = Ranking(lambda record: to_ms(record[time]), int)
+            else:
+                with document.catching((*where, "rank")):
+                    rank, kind = ranking(spec.rank or "", entry.types)
+                    order = Ranking(rank, kind.python, spec.order == "highest")
+            if count and (ENTRIES in spec.key or spec.layout != "columns"):
+                option = "top" if spec.top else "newest"
+                message = f"a `{option}` table has its own layout, and a field named {ENTRIES!r}"
+                document.report((*where, option), message, at_key=True)
         if problems:
             return None
-        group = newest(entry, root, spec.time, spec.newest or 1, spec.sub_key or ())
-        group = replace(group, tag=tag(spec))
-        if not spec.newest:
-            group, listed = replace(group, finish=lambda summary: summary[0][3]), None
-        else:
-            listed = entry
-        return Table(
-            name, spec, root, entry.types, spec.key, group=group, time=spec.time, entry=listed
-        )
+        group = replace(first(entry, root, order, count or 1, spec.sub_key or ()), tag=tag(spec))
+        if not count:
+            group = replace(group, finish=lambda summary: summary[0][3])
+        listed = entry if count else None
+        return Table(name, spec, root, entry.types, spec.key, group=group, time=time, entry=listed)
 
     def _total(self, name: str, raw: Any) -> Table | None:
         document, where = self.document, ("totals", name)
         spec = document.validate(TotalSpec, raw, where)
         if not spec or not (root := self.source((*where, "from"), spec.source)):
             return None
-        every, time = spec.every, spec.time or root.options.time
+        every = Periods.of(spec.every, spec.timezone) if spec.every else None
+        time = spec.time or root.options.time
         key = [*spec.by, *["start"] * bool(every)]
         with document.watching() as problems:
             check_key(document, (*where, "by"), spec.by, root.types)
@@ -173,6 +188,8 @@ class Tables(Mapping[str, SourceSchema | None]):
                 document.report((*where, "every"), f"name the `time` of {root.name}'s records")
             elif every and time:
                 check_time(document, (*where, "time"), time, root.types)
+            elif spec.timezone:
+                document.report((*where, "timezone"), "`timezone` is for the periods of `every`")
         if problems:
             return None
 
@@ -180,7 +197,7 @@ class Tables(Mapping[str, SourceSchema | None]):
             row = {field: record[field] for field in spec.by}
             if every:
                 moment = record[time or ""]
-                row["start"] = None if moment is None else from_ms(to_ms(moment) // every * every)
+                row["start"] = None if moment is None else from_ms(every.start(to_ms(moment)))
             is_keyless = None in row.values() or [*row.values()] == [""]  # no row key is empty
             if is_keyless or (condition and not condition.of(record)):
                 return DROP
@@ -203,7 +220,8 @@ class Tables(Mapping[str, SourceSchema | None]):
 
 def tag(spec: Stored, *more: Any) -> bytes:
     """Four bytes that change whenever the meaning of a definition does."""
-    meaning = spec.model_dump(exclude={*Stored.model_fields, "send", "keep"})
+    unused = SINCE_FORMAT_2 - spec.model_fields_set
+    meaning = spec.model_dump(exclude={*Stored.model_fields, "send", "keep", *unused})
     return hashlib.sha256(json.dumps([meaning, more]).encode()).digest()[:4]
 
 

@@ -1,6 +1,7 @@
 """Check the variables and the rules."""
 
 import ast
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from datetime import date, datetime
@@ -14,10 +15,11 @@ from tidemill.model.errors import InputError, unknown
 from tidemill.model.expression import Expression, parse
 from tidemill.model.job import Absence, Chain, Formula, Log, Node, Reference, Rule, Window
 from tidemill.model.limits import MAX_GROUP_KEY_BYTES, MAX_PERIODS
+from tidemill.model.periods import Length, Periods, parse_length
 from tidemill.model.records import Key, Record
 from tidemill.model.schemas import Expiry, SourceSchema, Table
 from tidemill.model.spec import AbsenceSpec, FormulaSpec, RuleSpec, WindowSpec
-from tidemill.model.times import parse_span, span_text
+from tidemill.model.times import span_text
 from tidemill.model.types import TYPES, Type
 from tidemill.model.wiring import Read
 
@@ -60,8 +62,8 @@ class Variables:
             return None
         if not (found := self._formula(name, {(*where, "when"): spec.when}, {"threshold"})):
             return None
-        if (spec.hits - 1) * found[0].every >= (spec.within or 1):
-            message = f"{spec.hits} hits need `within: {span_text(spec.hits * found[0].every)}`"
+        if (spec.hits - 1) * (every := found[0].periods.length) >= (spec.within or 1):
+            message = f"{spec.hits} hits need `within: {span_text(spec.hits * every)}`"
             document.report((*where, "hits"), f"{message}, or longer")
         for field in {ALERT_ID, "values"} & set(found[0].key.fields):
             document.report(
@@ -75,7 +77,8 @@ class Variables:
         document, where = self._document, ("variables", name)
         if not (source := self._tables.source((*where, "from"), spec.source)):
             return None
-        every, options = spec.every or spec.window, source.options
+        every, options = Periods.of(spec.every or spec.window, spec.timezone), source.options
+        size = every.span(spec.window) or 0
         types = source.types | dict.fromkeys(spec.split, TYPES["str"])
         with document.watching() as problems:
             check_key(document, (*where, "by"), spec.by, types)
@@ -87,22 +90,22 @@ class Variables:
                         raise ValueError(f"name {part!r} in `by`")
             if not source.is_event:
                 document.report((*where, "from"), f"{source.name} has no events: use `totals`")
-            if spec.window % every or spec.window > MAX_PERIODS * every:
+            if not 0 < size <= MAX_PERIODS * every.length:
                 message = f"a window is 1 to {MAX_PERIODS} times as long as `every`"
                 document.report((*where, "window"), message)
-            if options.keep and options.keep < spec.window + options.lateness:
+            if options.keep and options.keep < size + options.lateness:
                 message = f"the `keep` of {source.name} must cover its lateness and this window"
                 document.report((*where, "window"), message)
         if problems:
             return None
         key = Key(spec.by, types)
         by = ", ".join(f"{f} in {spec.split[f]}" if f in spec.split else f for f in spec.by)
-        title = f"the events of {source.name} by ({by}) every {span_text(every)}"
+        title = f"the events of {source.name} by ({by}) every {every}"
         log = Log(title, key, every, options.lateness, (), source, _keys(key, spec.split))
         self.nodes.setdefault(title, log)
         self._tables.add_late_table(source)
-        reads = tuple((title, back) for back in range(0, spec.window, every))
-        window = Window(name, key, every, log.lateness, reads, log, spec.window, condition, values)
+        reads = tuple((title, back) for back in range(0, size, every.length))
+        window = Window(name, key, every, log.lateness, reads, log, size, condition, values)
         return self._add(window, spec, values.types, source)
 
     def _formula(
@@ -116,7 +119,7 @@ class Variables:
                     nodes = [self.nodes[each.variable] for each in finder.found.values()]
                     if not nodes:
                         raise ValueError("this reads no variable: write VARIABLE.VALUE")
-                    if len({(n.key.fields, n.key.classes, n.every) for n in nodes}) > 1:
+                    if len({(n.key.fields, n.key.classes, n.periods) for n in nodes}) > 1:
                         raise ValueError("these variables must have the same `by` and `every`")
                     known = {*finder.found, *nodes[0].key.fields, *names}
                     values[field := str(where[-1])] = checked(ast.unparse(tree), known)
@@ -125,7 +128,7 @@ class Variables:
             return None
         reads = tuple(sorted({(each.variable, each.back) for each in finder.found.values()}))
         first, lateness = nodes[0], max(node.lateness for node in nodes)
-        return Formula(name, first.key, first.every, lateness, reads, finder.found, values), types
+        return Formula(name, first.key, first.periods, lateness, reads, finder.found, values), types
 
     def _read(self, name: str) -> tuple[Node, Table] | None:
         if name not in (known := self._document.section("variables")):
@@ -219,24 +222,23 @@ class _References(ast.NodeTransformer):
         return self.generic_visit(call)
 
     def visit_Attribute(self, tree: ast.Attribute) -> ast.AST:
-        back: int | None
+        ago: Length | None
         match tree.value:
             case ast.Name(name):
-                back = 0
+                ago = 0
             case ast.Attribute(ast.Name(name), "previous"):
-                back = None
+                ago = None
             case ast.Call(ast.Attribute(ast.Name(name), "ago"), [ast.Constant(span)]):
-                back = parse_span(span)
+                ago = 0 if re.fullmatch(r"0[a-z ]*", str(span)) else parse_length(span)
             case _:
                 raise ValueError('write VARIABLE.x, VARIABLE.previous.x or VARIABLE.ago("7d").x')
         if not (read := self._read(name)):
             self.is_broken = True
             raise ValueError(f"the variable {name} has a mistake")
         node, table = read
-        if back is None:
-            back = node.size if isinstance(node, Window) else node.every
-        if back % node.every:
-            raise ValueError(f"the windows of {name} end every {span_text(node.every)}")
+        previous = node.size if isinstance(node, Window) else node.periods.length
+        if (back := previous if ago is None else node.periods.span(ago)) is None:
+            raise ValueError(f"the windows of {name} end every {node.periods}")
         if tree.attr not in (values := table.types.keys() - table.key.fields):
             raise ValueError(unknown(f"value of {name}", tree.attr, values))
         reference = Reference(ast.unparse(tree), name, back, tree.attr, None)

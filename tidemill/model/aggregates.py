@@ -66,6 +66,18 @@ def aggregate(text: str, types: Mapping[str, Type]) -> Aggregate:
     raise ValueError(f"{text!r} is not an aggregate: write count, or one such as sum(price)")
 
 
+def ranking(text: str, types: Mapping[str, Type]) -> tuple[Callable[[Record], Any], Type]:
+    """Read an expression to order records by. Returns it, and its type. Raises ValueError."""
+    expression = checked(text, types)
+    kind = _type("order", parse(text), expression, types)
+
+    def rank(record: Record) -> Any:
+        value = expression.of(record)
+        return convert("rank", kind, value) if value == value else None  # NaN has no place
+
+    return rank, kind
+
+
 def checked(text: str, fields: Iterable[str]) -> Expression:
     expression = Expression(text, null_safe=True)
     for name in set(expression.names).difference(fields):

@@ -15,6 +15,7 @@ from tidemill.model.change import TAG, Change, Position, delete
 from tidemill.model.errors import TidemillError, unknown
 from tidemill.model.executor import Executor
 from tidemill.model.expression import Expression
+from tidemill.model.periods import HOUR, Periods
 from tidemill.model.records import Key, Record, pack
 from tidemill.model.schemas import SourceSchema, Table
 from tidemill.model.spec import AbsenceSpec, Pace, ReceiverSpec, RuleSpec, SourceSpec
@@ -81,10 +82,10 @@ class Node:
 
     name: str
     key: Key
-    every: int
+    periods: Periods
     lateness: int
     reads: tuple[tuple[str, int], ...]
-    """Each node that it reads, and how far back."""
+    """Each node that it reads, and how far back, as `Periods.shift` takes it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,7 +129,8 @@ class Rule(Formula):
     @property
     def memory(self) -> int:
         """How far back its hits and alerts still matter."""
-        return max(self.options.within or 0, self.options.cooldown)
+        longest = max(self.options.within or 0, self.options.cooldown)
+        return longest + 2 * HOUR if longest and self.periods.zone else longest
 
 
 @dataclass(frozen=True, eq=False)

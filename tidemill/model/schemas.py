@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import date, datetime
 from functools import cached_property, partial
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import msgspec
 
 from tidemill.model.errors import InputError
+from tidemill.model.periods import Periods
 from tidemill.model.records import Record, Schema, convert, pack
 from tidemill.model.spec import Alerting, SourceSpec, Stored
 from tidemill.model.times import to_ms
@@ -20,7 +20,7 @@ from tidemill.model.types import TYPES, Moments, Type, parse_type
 EVENT_ID = "event_id"
 """The field that an event with no `id` of its own gets: a hash of its content."""
 ENTRIES = "entries"
-"""The field of a `newest` table that lists a key's records."""
+"""The field of a `newest` or `top` table that lists a key's records."""
 
 
 class SourceSchema(Schema):
@@ -149,12 +149,14 @@ class Group:
     """Sum up one root's records."""
     merge: Callable[[Sequence[Any]], Any]
     finish: Callable[[Any], Record]
-    every: int | None = None
+    periods: Periods | None = None
     """Set if the last field of the key is the start of a period."""
     reads: tuple[str, ...] = ()
     """The fields of the root that a total's expressions read."""
     freezes_with: str = ""
     """If its periods go by the time of some events, their source. It outlives them."""
+    rank: Callable[[Record], Any] | None = None
+    """Set if it keeps the first few records by this."""
 
 
 class Expiry(NamedTuple):
@@ -195,14 +197,16 @@ class Table(Schema):
         self.time = time
         self.expiry = expiry
         self.entry = entry
-        """Set for a `newest` table: the fields of each record in its list."""
+        """Set for a `newest` or `top` table: the fields of each record in its list."""
 
     def frozen_before(self, horizons: Mapping[str, int]) -> int | None:
         """Return the start of the first period that may still have events, or None if all may."""
         group = self.group
-        if not (group and group.every and (horizon := horizons.get(group.freezes_with))):
+        if not (group and group.periods and (horizon := horizons.get(group.freezes_with))):
             return None
-        return horizon - horizon % group.every
+        # A horizon lies on the edges of all plain periods. It cannot on those of every calendar.
+        periods = group.periods
+        return periods.start(horizon) if periods.is_plain else periods.end(horizon - 1)
 
     @cached_property
     def as_source(self) -> SourceSchema:
@@ -218,32 +222,3 @@ def _entries(entry: Schema) -> Type:
         return list(map(entry.read, records))
 
     return replace(TYPES["json"], name="list", python=list[entry.typed], convert=convert)  # type: ignore[name-defined]
-
-
-def newest(
-    entry: Schema, root: SourceSchema, time: str, count: int, sub_key: Sequence[str]
-) -> Group:
-    """The latest records, by time and then by their roots' keys."""
-    order = itemgetter(0, 1, 2)
-
-    def start(key: bytes, records: Sequence[Record]) -> Any:
-        typed = (entry.read(record) for record in records)
-        ranked = [
-            (to_ms(record[time]), root.key.decode(key), number, record)
-            for number, record in enumerate(typed)
-            if record[time] is not None
-        ]
-        return merge([ranked])
-
-    def merge(summaries: Sequence[Any]) -> Any:
-        ranked = sorted((each for one in summaries for each in one), key=order, reverse=True)
-        if sub_key:
-            latest = {tuple(each[3][field] for field in sub_key): each for each in reversed(ranked)}
-            ranked = sorted(latest.values(), key=order, reverse=True)
-        return ranked[:count]
-
-    def finish(summary: Any) -> Record:
-        return {ENTRIES: [each[3] for each in summary]}
-
-    summary = list[tuple[int, tuple[root.key.classes], int, entry.typed]]  # type: ignore[name-defined]
-    return Group(b"", summary, start, merge, finish)

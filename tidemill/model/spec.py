@@ -7,6 +7,7 @@ from zoneinfo import ZoneInfo
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from tidemill.model.expression import ExpressionText
+from tidemill.model.periods import Length, parse_length
 from tidemill.model.times import parse_span
 from tidemill.model.types import parse_type
 
@@ -50,6 +51,8 @@ def _sink(text: str) -> str:
 Name = Annotated[str, AfterValidator(_name)]
 Span = Annotated[int, BeforeValidator(parse_span, int | str)]
 Period = Annotated[int, Field(gt=0), BeforeValidator(parse_span, int | str)]
+Calendar = Annotated[Length, BeforeValidator(parse_length, int | str)]
+Zone = Annotated[str, AfterValidator(_zone)]
 Pattern = Annotated[str, AfterValidator(_pattern)]
 Names = Annotated[list[str], Field(min_length=1), BeforeValidator(_listed, list[str] | str)]
 TypeName = Annotated[str, AfterValidator(lambda spelling: parse_type(spelling).name)]
@@ -127,7 +130,7 @@ class SourceSpec(Options):
     foreign_keys: list[ForeignKeySpec] = Field(
         [], description="Those whose cascades the log leaves out. `mysql://` finds them itself."
     )
-    timezone: Annotated[str, AfterValidator(_zone)] | None = Field(
+    timezone: Zone | None = Field(
         None, description="The zone of its times that have none, as Asia/Shanghai. By default, UTC."
     )
     infinity: Literal["clamp"] | None = Field(
@@ -207,6 +210,9 @@ class TableSpec(Stored):
     )
     newest: int | None = Field(None, gt=0, le=1000, description="Keep this many for each key.")
     sub_key: Names | None = Field(None, description="Among those, keep one for each of its values.")
+    top: int | None = Field(None, gt=0, le=1000, description="Keep this many, by `rank`.")
+    rank: ExpressionText | None = Field(None, description="An expression over the fields.")
+    order: Literal["highest", "lowest"] = Field("highest", description="Which rank comes first.")
 
 
 class Summing(Stored):
@@ -214,16 +220,19 @@ class Summing(Stored):
     by: Names = Field([], description="The fields that have a row for each of their values.")
     where: ExpressionText | None = Field(None, description="Which records count.")
     values: dict[Name, str] = Field(min_length=1, description="Each column, and its aggregate.")
+    timezone: Zone | None = Field(None, description="The zone whose clock the periods go by.")
 
 
 class TotalSpec(Summing):
-    every: Period | None = Field(None, description="A row for each such period, named in `start`.")
+    every: Calendar | None = Field(
+        None, description="A row for each such period, named in `start`: 1h, 1d, week or 3 months."
+    )
     time: str | None = Field(None, description="What picks the period; by default the source's.")
 
 
 class WindowSpec(Summing):
-    window: Period = Field(description="The length of a window.")
-    every: Period | None = Field(None, description="How often one ends; by default its length.")
+    window: Calendar = Field(description="The length of a window: 5m, 1d, week or 3 months.")
+    every: Calendar | None = Field(None, description="How often one ends; by default its length.")
     split: dict[Name, ExpressionText] = Field(
         {}, max_length=1, description="A name for `by`, and the list that an event counts under."
     )

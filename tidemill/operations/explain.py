@@ -20,7 +20,7 @@ from tidemill.model.job import Formula, Node, Rule, Window
 from tidemill.model.records import Record, pack
 from tidemill.model.schemas import Table
 from tidemill.model.settings import Tuning
-from tidemill.model.times import END_OF_TIME, now_ms, span_text, time_text, to_ms
+from tidemill.model.times import END_OF_TIME, now_ms, time_text, to_ms
 from tidemill.operations.evidence import Recording, SourceRow, source_rows
 from tidemill.state.fanouts import pending
 from tidemill.state.rows import RowCodec
@@ -143,8 +143,9 @@ class _Working:
     def _of_node(self, node: Node) -> Cells | None:
         context, key, end = self._context, pack(self._values[:-1]), self._values[-1]
         shard, record = zlib.crc32(key) % self._state.job.shards, None
-        if end % node.every or not 0 < end < END_OF_TIME:
-            self._note(f"No window ends then: {END} is a multiple of {span_text(node.every)}.")
+        if not 0 < end < END_OF_TIME or end != node.periods.start(end):
+            grid = "is a multiple of" if node.periods.is_plain else "comes every"
+            self._note(f"No window ends then: {END} {grid} {node.periods}.")
             return {}
         if isinstance(node, Window):
             self._show_events(node, key, end)

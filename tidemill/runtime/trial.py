@@ -40,7 +40,7 @@ def try_windows(state: State) -> None:
     job, context = state.job, _read_only(state)
     latest = max((recent.last_end(state, n) for n in job.nodes if n in job.tables), default=0)
     for node in job.nodes.values():
-        if isinstance(node, Window | Formula) and (end := latest - latest % node.every):
+        if isinstance(node, Window | Formula) and (end := node.periods.start(latest)) > 0:
             for shard in range(job.shards):
                 work_out(context, node, shard, {end: END_OF_TIME})
 

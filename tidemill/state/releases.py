@@ -174,14 +174,12 @@ def _keys(job: Job) -> dict[str, str]:
         group = table.group
         if (
             group
-            and group.every
+            and group.periods
             and group.freezes_with
             and job.events[group.freezes_with].options.keep
         ):
             # No rebuild can make them again under another.
-            keys[f"{PERIODS} {name}"] = (
-                f"{_listed(table.key.fields)} every {span_text(group.every)}"
-            )
+            keys[f"{PERIODS} {name}"] = f"{_listed(table.key.fields)} every {group.periods}"
     return keys
 
 

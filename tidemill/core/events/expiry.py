@@ -17,6 +17,7 @@ from tidemill.core.groups import tree_prefix
 from tidemill.core.writer import Writer
 from tidemill.model.change import TOMBSTONE, Change, split_version, ticket_version
 from tidemill.model.job import Job, Rule
+from tidemill.model.periods import DAY
 from tidemill.model.records import pack
 from tidemill.model.schemas import SourceSchema, Table
 from tidemill.model.times import is_future, now_ms, to_ms
@@ -53,9 +54,7 @@ def advance(state: State, limit: int, for_run: int | None = None) -> dict[str, i
         state.delete({LATEST.start: others})
     limit = min(limit, now_ms())
     latest = min(int.from_bytes(newest), limit - limit % step(job))
-    # No period of a total may straddle a horizon.
-    whole = math.lcm(*(t.group.every or 1 for t in job.tables.values() if t.group))
-    wanted = {name: (latest - keep) // whole * whole for name, keep in keeps(job).items()}
+    wanted = {name: _rounded(job, latest - keep) for name, keep in keeps(job).items()}
 
     def raised(release: Release) -> Release:
         higher = {name: at for name, at in wanted.items() if at > release.horizons.get(name, 0)}
@@ -65,6 +64,13 @@ def advance(state: State, limit: int, for_run: int | None = None) -> dict[str, i
         return release
 
     return view.horizons if raised(view.release) is view.release else state.update(raised).horizons
+
+
+def _rounded(job: Job, horizon: int) -> int:
+    """Lower it, so that no period of a total loses some events while it may still gain others."""
+    grids = [t.group.periods for t in job.tables.values() if t.group and t.group.periods]
+    whole = math.lcm(*(each.length for each in grids if each.is_plain))
+    return min([horizon, *(each.start(horizon) for each in grids)]) // whole * whole
 
 
 def _must_wait(state: State, release: Release, for_run: int | None) -> bool:
@@ -172,6 +178,7 @@ def _dead_ranges(job: Job, horizons: Mapping[str, int]) -> Iterator[tuple[bytes,
         backs = [b for each in job.nodes.values() for name, b in each.reads if name == node.name]
         stop = job.horizon_of(node, horizons)
         stop -= node.memory if isinstance(node, Rule) else max(backs, default=0)
+        stop -= 0 if node.periods.is_plain else DAY  # for daylight saving
         for shard in range(job.shards) if stop > 0 else ():
             yield WINDOW.join(node.name, shard, 0), WINDOW.join(node.name, shard, stop)
 

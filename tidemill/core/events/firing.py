@@ -83,14 +83,14 @@ class Firing:
             return False
         owed: dict[tuple[str, int], dict[int, set[bytes]]] = defaultdict(lambda: defaultdict(set))
         for cell, dues in quiet.items():
-            for run in _runs(dues, timed.every):
+            for run in _runs(dues, timed.periods.length):
                 changed, later = self._results(timed, cell[0], run)
                 for end in later:
                     owed[timed.name, min(run.values())][end].add(cell)
                 for reader in self._job.nodes.values():
                     for back in (back for name, back in reader.reads if name == timed.name):
                         for end in changed:
-                            owed[reader.name, run[end]][end + back].add(cell)
+                            owed[reader.name, run[end]][timed.periods.shift(end, back)].add(cell)
         rows = (self._timers[name].rows(cells, at) for (name, at), cells in owed.items())
         self._state.put({k: v for each in rows for k, v in each.items()})
         return any(name == timed.name for name, _ in owed)
@@ -111,7 +111,7 @@ class Firing:
             return [], []
         started = time.perf_counter_ns()
         # An end that is not on its grid comes of an earlier definition, and has no result now.
-        on_grid = {end: quiet[end] for end in quiet if end % node.every == 0}
+        on_grid = {end: quiet[end] for end in quiet if end == node.periods.start(end)}
         results, later = work_out(writer.context, node, shard, on_grid) if on_grid else ({}, [])
         results = {end: {} for end in quiet} | results
         writer.counts[f"step calls:{node.name}"] += sum(map(len, results.values()))

@@ -88,10 +88,11 @@ class Intake:
         steps = [StepTrace("arrival", "intake", given, {"arrival": [fate]})]
         for node in self._job.nodes.values() if fate == "on time" else ():
             if isinstance(node, Window) and node.log.source is source:
-                first, keys = (time // node.every + 1) * node.every, list[bytes]()
+                first, keys = node.periods.end(time), list[bytes]()
+                last = node.periods.shift(first, node.size - node.periods.length)
                 with suppress(Exception):  # whatever fails here is reported where it matters
                     keys = node.log.keys(record) if not node.where or node.where.of(record) else []
-                ends = f"ends {first} to {first + node.size - node.every}"
+                ends = f"ends {first} to {last}"
                 made = {node.name: [f"{node.key.describe(key)}, {ends}" for key in keys]}
                 steps.append(StepTrace(node.name, "window", given, made))
         return Trace(source.name, source.key.describe(source.key.of(record)), steps)
@@ -115,7 +116,7 @@ class Intake:
                     self._reject(change, record, error)
                     continue
                 for (log, periods), each in zip(logs.items(), keys, strict=True):
-                    end = (time // log.every + 1) * log.every
+                    end = log.periods.end(time)
                     for shard in {zlib.crc32(key) % shards for key in each}:
                         periods[shard, end].append(change.value)
             kept.append(change)

@@ -41,12 +41,12 @@ def rule_results(
     results = _hits(context, rule, shard, ends)
     hits: dict[bytes, list[int]] = defaultdict(list)
     alerted: dict[bytes, int] = {}
-    news = []
+    news, after = [], rule.periods.after
     for end, result in sorted(({e: stored[e] for e in stored if e < first} | results).items()):
         for key, record in result.items():
             hits[key].append(end)
-            recent = len(hits[key]) - bisect_right(hits[key], end - (options.within or 1))
-            is_cool = key not in alerted or alerted[key] + options.cooldown <= end
+            recent = len(hits[key]) - bisect_right(hits[key], after(end, -(options.within or 1)))
+            is_cool = key not in alerted or after(alerted[key], options.cooldown) <= end
             if end >= first and recent >= options.hits and is_cool:
                 record[ALERT_ID] = alert_id(context, rule, key, end)
                 earlier = stored.get(end, {}).get(key, {})

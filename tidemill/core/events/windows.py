@@ -36,7 +36,8 @@ def window_results(
         groups = _grouped(node, events, shard, state.job.shards)
         return {key: values.start(records) for key, records in groups.items()}
 
-    for end, events in _periods(state, node, shard, ends[0] - node.size + 1, ends[-1] + 1):
+    shift = node.periods.shift
+    for end, events in _periods(state, node, shard, shift(ends[0], -node.size) + 1, ends[-1] + 1):
         try:
             periods[end] = summed(events)
         except Exception:
@@ -47,7 +48,7 @@ def window_results(
     for end in ends:
         parts: dict[bytes, list[Any]] = defaultdict(list)
         for _, back in node.reads:
-            for key, summary in periods.get(end - back, {}).items():
+            for key, summary in periods.get(shift(end, -back), {}).items():
                 parts[key].append(summary)
         results[end] = each_key(context, node, end, parts, lambda p: values.finish(values.merge(p)))
     return results
@@ -57,22 +58,24 @@ def window_events(state: State, node: Window, key: bytes, end: int) -> list[Reco
     """Return the events of one key in one window, before its `where` is applied."""
     shards, every = state.job.shards, replace(node, where=None)
     shard = zlib.crc32(key) % shards
-    periods = _periods(state, node, shard, end - node.size + 1, end + 1)
+    periods = _periods(state, node, shard, node.periods.shift(end, -node.size) + 1, end + 1)
     return [e for _, events in periods for e in _grouped(every, events, shard, shards).get(key, ())]
 
 
 def operands(context: Context, node: Formula, shard: int, ends: Sequence[int]) -> dict[int, Result]:
     """Return what the expressions' names stand for, for each key that any of the variables has."""
-    job, results = context.job, {}
+    job, shift, results = context.job, node.periods.shift, {}
     for name in {name for name, _ in node.reads}:
-        wanted = {end - back for each, back in node.reads if each == name for end in ends}
+        wanted = {shift(end, -back) for each, back in node.reads if each == name for end in ends}
         results[name] = Results(context.state, job.nodes[name], shard).read(wanted)
     found: dict[int, Result] = {}
     for end in ends:
-        keys = {key for name, back in node.reads for key in results[name].get(end - back, ())}
+        keys = {
+            key for name, back in node.reads for key in results[name].get(shift(end, -back), ())
+        }
         found[end] = {k: dict(zip(node.key.fields, node.key.decode(k), strict=True)) for k in keys}
         for alias, each in node.references.items():
-            result = results[each.variable].get(end - each.back, {})
+            result = results[each.variable].get(shift(end, -each.back), {})
             is_decimal = job.tables[each.variable].types[each.field].python is Decimal
             for key, record in found[end].items():
                 value = result[key].get(each.field) if key in result else each.default

@@ -96,7 +96,9 @@ def latest(
     node = job.nodes[name]
     if len(values_of(node.key, key, is_escaped=True) if key else ()) != len(node.key.fields):
         raise HTTPException(400, f"`key` takes the values of ({', '.join(node.key.fields)})")
-    if (record := TableReader(service, job.tables[name]).latest(key or None, node.every)) is None:
+    if (
+        record := TableReader(service, job.tables[name]).latest(key or None, node.periods.length)
+    ) is None:
         raise HTTPException(404, f"{name} has no row for this key")
     return _json(record)
 

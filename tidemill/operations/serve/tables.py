@@ -103,8 +103,12 @@ def narrowed(
     """Keep the newest entries of a row, or those with since <= time < until."""
     if not (newest or since or until):
         return record
+    if table.entry and not (since or until):
+        return record | {ENTRIES: record[ENTRIES][:newest]}
     if not (table.entry and table.time):
-        raise InputError(f"{table.name} is not a `newest` table, so its rows have no entries")
+        raise InputError(
+            f"{table.name} is not a `newest` table, so its rows have no entries by time"
+        )
     low, high = _ms(since) if since else -END_OF_TIME, _ms(until) if until else END_OF_TIME
     entries = [each for each in record[ENTRIES] if low <= to_ms(each[table.time]) < high]
     return record | {ENTRIES: entries[:newest]}
