@@ -12,9 +12,10 @@ from tidemill.model.schemas import ENTRIES, SourceSchema
 from tidemill.model.spec import Names, Options
 from tidemill.model.times import to_ms
 from tidemill.model.types import TYPES
-from tidemill.model.wiring import Read, Shape, Wiring
+from tidemill.model.wiring import At, Read, Shape, Wiring
 
 FOLLOW = "Build the row again when what was read changes. By default, unless the root is an event."
+AS_OF = "The input's field with the time as of which to read."
 
 
 def _match(
@@ -56,6 +57,22 @@ def _ask(value: Any, fields: Sequence[str]) -> Any:
     return [(element,) for element in key] if isinstance(key, list) else (key,)
 
 
+def _check_as_of(step: Wiring) -> None:
+    known, field = step.inputs[0].fields, step.params["as_of"]
+    step.require("as_of", [field], known)
+    if (kind := (known or {}).get(field)) and kind.python not in (int, date, datetime):
+        step.report("as_of", f"{field!r} is {kind.name}, not a timestamp or an int of ms")
+
+
+def _ask_at(value: Any, fields: Sequence[str], as_of: str) -> Any:
+    if isinstance(value, list):
+        return [_ask_at(element, fields, as_of) for element in value]
+    if value is None or value[as_of] is None:
+        return None
+    asked, time = _ask(value, fields), to_ms(value[as_of])
+    return [At(key, time) for key in asked] if isinstance(asked, list) else At(asked, time)
+
+
 class Lookup(Executor):
     """Give the source's row with this key, or None. Over a list, give a list."""
 
@@ -66,6 +83,7 @@ class Lookup(Executor):
             None, description="A date or timestamp, which picks the date in the source's key."
         )
         days_before: int = Field(2, description="How many days before `day` that date lies.")
+        as_of: str | None = Field(None, description=AS_OF)
         follow: bool | None = Field(None, description=FOLLOW)
 
     @classmethod
@@ -74,6 +92,8 @@ class Lookup(Executor):
             step.require("by", step.params["by"], step.inputs[0].fields)
             return Shape(is_broken=True)
         fields = list(source.key.fields)
+        if step.params["as_of"]:
+            return _wire_as_of(step, source)
         if step.params["day"]:
             fields = _undated(step, source)
         own = bool(fields) and _match(step, "by", step.params["by"], source, fields)
@@ -82,10 +102,12 @@ class Lookup(Executor):
         return Shape(source.types, source.key.fields, is_list=step.inputs[0].is_list)
 
     def init(self, params: dict[str, Any]) -> None:
-        self._by, self._day = params["by"], params["day"]
+        self._by, self._day, self._as_of = params["by"], params["day"], params["as_of"]
         self._before, self._at = timedelta(params["days_before"]), params.get("date_at", 0)
 
     def execute(self, record: Any) -> Any:
+        if self._as_of:
+            return _ask_at(record, self._by, self._as_of)
         return self._dated(record) if self._day else _ask(record, self._by)
 
     def _dated(self, record: Any) -> Any:
@@ -96,6 +118,18 @@ class Lookup(Executor):
         key = [record[field] for field in self._by]
         key.insert(self._at, (day.date() if isinstance(day, datetime) else day) - self._before)
         return tuple(key)
+
+
+def _wire_as_of(step: Wiring, source: SourceSchema) -> Shape:
+    _check_as_of(step)
+    if step.params["day"] or step.params["follow"] is False:
+        step.report("as_of", "it takes no `day`, and always follows corrections")
+    group = source.table and source.table.group
+    # The time picks a total's period too.
+    fields = source.key.fields[:-1] if group and group.periods else source.key.fields
+    _match(step, "by", step.params["by"], source, fields)
+    step.read = Read(source.name, fields, children=False, own=False, as_of=True)
+    return Shape(source.types, source.key.fields, is_list=step.inputs[0].is_list)
 
 
 def _undated(step: Wiring, source: SourceSchema) -> list[str]:
@@ -118,6 +152,7 @@ class Children(Executor):
         source: str = Field(description="The source to read.")
         by: Names = Field(description="The source's field or fields that name the parent.")
         of: Names | None = Field(None, description="What they hold; by default the input's key.")
+        as_of: str | None = Field(None, description=AS_OF)
 
     @classmethod
     def wire(cls, step: Wiring) -> Shape:
@@ -129,16 +164,18 @@ class Children(Executor):
         elif of := step.params["of"] or step.inputs[0].key:
             step.params["of"] = of
             own = _match(step, "of", of, source, by)
-            step.read = Read(source.name, tuple(by), children=True, own=own)
+            if as_of := bool(step.params["as_of"]):
+                _check_as_of(step)
+            step.read = Read(source.name, tuple(by), True, own=own and not as_of, as_of=as_of)
         elif not step.inputs[0].is_broken:
             step.report("input", f"{step.names[0]!r} is not a source's row; name its key in `of`")
         return Shape(source.types, source.key.fields, is_list=True)
 
     def init(self, params: dict[str, Any]) -> None:
-        self._of = params["of"]
+        self._of, self._as_of = params["of"], params["as_of"]
 
     def execute(self, parent: Any) -> Any:
-        return _ask(parent, self._of)
+        return _ask_at(parent, self._of, self._as_of) if self._as_of else _ask(parent, self._of)
 
 
 class _Range(tuple[Any, ...]):

@@ -77,7 +77,8 @@ def trace(
     """Show records as running workers build them, step by step."""
     stop = terminal.stop_on_signal()
     with running(job, conf, store) as state:
-        if source and source not in (known := {*state.job.chains, *state.job.events}):
+        roots = (chain.root.name for chain in state.job.chains.values())
+        if source and source not in (known := {*roots, *state.job.events}):
             raise TidemillError(unknown("root of a chain, or source of events,", source, known))
         packed = state.job.sources[source].key.require(key) if source and key else None
         request = TraceRequest(source, packed, (1 if key else 0.01) if sample is None else sample)

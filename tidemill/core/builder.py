@@ -10,12 +10,12 @@ from tidemill.core.events.absence import AbsenceOutput
 from tidemill.core.groups import GroupOutput
 from tidemill.core.lease import Lease
 from tidemill.core.lookups import Links, Lookups, Overfull
+from tidemill.core.members import member_output
 from tidemill.core.output import Output
 from tidemill.core.runner import Runner, Watch
 from tidemill.core.trace import Tracer, tracing
 from tidemill.model.errors import StepError, TidemillError
 from tidemill.model.job import Chain
-from tidemill.model.schemas import Table
 from tidemill.state.cells import newest
 from tidemill.state.layout import MIRROR
 from tidemill.state.state import View
@@ -51,7 +51,7 @@ class Builder:
         self, chain: Chain, read: Callable[[int], dict[bytes, Cells]], places: Mapping[bytes, str]
     ) -> Page:
         """Take a ticket, `read` up to a number of roots, and work them out within the lease."""
-        context, name, lapses = self.context, chain.root.name, 0
+        context, name, lapses = self.context, chain.name, 0
 
         def reject(tracer: Tracer | None, error: StepError) -> None:
             if tracer:
@@ -117,9 +117,9 @@ class Builder:
     ) -> list[Output]:
         root, floor = chain.root, floors[chain.root.name]
         values = {row[MIRROR.key]: newest(cells, floor) for row, cells in rows.items()}
-        outputs = [self._output(self.context.job.tables[name], values) for name in chain.tables]
+        outputs = [self._output(name, values) for name in chain.tables]
         try:
-            self._runners[root.name].run(
+            self._runners[chain.name].run(
                 {key: root.unpack(value) for key, value in values.items() if value},
                 Lookups(self.context, chain, floors, links),
                 {output.table.name: output.add for output in outputs},
@@ -135,8 +135,10 @@ class Builder:
             return [output for outputs in again for output in outputs]
         return outputs
 
-    def _output(self, table: Table, roots: Iterable[bytes]) -> Output:
-        if table.name in self.context.job.absences:
+    def _output(self, name: str, roots: Iterable[bytes]) -> Output:
+        if members := member_output(job := self.context.job, name, roots):
+            return members
+        if (table := job.tables[name]).name in job.absences:
             return AbsenceOutput(table, roots)
         return (GroupOutput if table.group else Output)(table, roots)
 

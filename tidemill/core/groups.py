@@ -7,13 +7,14 @@ from typing import Any
 
 from tidemill.core.context import Context
 from tidemill.core.output import Output, Staged
-from tidemill.core.trees import GONE, OVERSIZED, Trees, packed
+from tidemill.core.trees import OVERSIZED, Trees, packed
 from tidemill.model.errors import InputError, unknown
 from tidemill.model.limits import TOO_LARGE
 from tidemill.model.records import Record
 from tidemill.model.schemas import Table
 from tidemill.model.times import END_OF_TIME, to_ms
 from tidemill.state.layout import GROUP, MEMBER
+from tidemill.state.members import GONE, member_id
 from tidemill.state.rows import RowCodec
 from tidemill.state.state import View
 from tidemill.state.values import GroupLetter
@@ -83,10 +84,6 @@ def is_frozen(table: Table, key: bytes, horizons: Mapping[str, int]) -> bool:
     """A period below the horizon has lost its events, so its row stays as it is."""
     first_live = table.frozen_before(horizons)
     return first_live is not None and to_ms(table.key.decode(key)[-1]) < first_live
-
-
-def member_id(root: bytes) -> bytes:
-    return hashlib.blake2b(root, digest_size=12).digest()
 
 
 def tree_prefix(table: Table, start_ms: int | None = None) -> bytes:

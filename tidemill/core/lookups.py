@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 from tidemill.core.context import Context
+from tidemill.core.past import PastReads
 from tidemill.model.errors import InputError
 from tidemill.model.job import Chain
 from tidemill.model.limits import MAX_KEY_BYTES
@@ -14,6 +16,7 @@ from tidemill.model.wiring import Read
 from tidemill.state.cells import children, newest
 from tidemill.state.keys import Keyspace
 from tidemill.state.layout import FORMAT_1_LINK, LINK, MIRROR
+from tidemill.state.walks import link_prefix
 from tidemill.stores import Cells
 
 MAX_COPIED_BYTES = 64 << 20
@@ -25,11 +28,6 @@ class Overfull(Exception):
     def __init__(self, share: float) -> None:
         self.share = share
         """Roughly the part of the page's roots that would."""
-
-
-def link_prefix(chain: Chain, read: Read, space: Keyspace[bytes] = LINK) -> bytes:
-    """Begins the key of the set of roots that have made this read with some value."""
-    return space.join((chain.root.name, read.source, str(read.children), *read.fields))
 
 
 class Links(NamedTuple):
@@ -58,9 +56,13 @@ class Lookups:
         self._values: dict[bytes, bytes] = {}
         self._rows: dict[bytes, Cells] = {}
         self._copied = 0
+        self._past = PastReads(context, chain, links.ticket if links else 0)
 
     def ask(self, read: Read, roots: Iterable[bytes], wanted: Iterable[Any]) -> Iterator[Any]:
         """Note what each root wants, and yield what `answer` takes for it."""
+        if read.as_of:
+            yield from self._past.ask(read, roots, wanted)
+            return
         (key, start), asked = self._place(read), self._asked[read]
         encode = key.encode
         for root, values in zip(roots, wanted, strict=True):
@@ -84,9 +86,12 @@ class Lookups:
             self._read()
             self._check_size()
         self._asked.clear()
+        self._past.fetch()
 
-    def answer(self, read: Read, asked_rows: Iterable[Any]) -> list[Any]:
+    def answer(self, read: Read, asked_rows: Iterable[Any]) -> Iterable[Any]:
         """Each answer is unpacked afresh, so a step that alters it harms no other root."""
+        if read.as_of:
+            return map(partial(self._past.answer, read), asked_rows)  # lazily, as one may fail
         if read.children:
             return self._children(read, asked_rows)
         unpack, values = self._state.job.sources[read.source].view.unpack, self._values

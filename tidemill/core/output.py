@@ -1,6 +1,6 @@
 """The rows that a page of roots gives in one table, and the earlier rows that must go."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -25,6 +25,8 @@ class Staged(NamedTuple):
     rows: dict[bytes, Cells]
     ticket: int
     outdated_claims: Garbage
+    unfolded: Collection[bytes] = ()
+    """For a fold: the keys whose events have changed."""
 
 
 class Output:

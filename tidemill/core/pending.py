@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from tidemill.core.context import Context
-from tidemill.core.lookups import link_prefix
 from tidemill.model.change import Change
 from tidemill.model.job import Chain, Job
 from tidemill.model.wiring import Read
@@ -13,10 +12,11 @@ from tidemill.state.fanouts import FanOuts
 from tidemill.state.layout import FORMAT_1_LINK, INDEX, MIRROR, PREFIX
 from tidemill.state.state import Garbage
 from tidemill.state.values import Release
-from tidemill.state.walks import Cause, Walk
+from tidemill.state.walks import Cause, Walk, link_prefix
 
 Roots = dict[bytes, str]
 """By key, the place of a change that reached the root, for messages."""
+Kind = tuple[str, tuple[str, ...] | None]
 
 
 @dataclass
@@ -24,7 +24,7 @@ class Pending:
     """Changes that are in the mirrors, and whose roots have yet to be built."""
 
     size: int = 0
-    keys: dict[tuple[str, tuple[str, ...] | None], dict[bytes, str]] = field(default_factory=dict)
+    keys: dict[Kind, dict[bytes, str]] = field(default_factory=dict)
     """By source, the keys that changed. With the fields of an index, the parents that they name."""
     garbage: list[Garbage] = field(default_factory=list)
     """To prune last. Until the roots are built, a retry needs these cells to find them."""
@@ -32,6 +32,10 @@ class Pending:
     """The changes to some fields that found no row to take the others from."""
     reach: Literal["all", "direct", "indirect"] = "all"
     """A direct root has the key that changed, or is the parent of a child that did."""
+    times: dict[Kind, dict[bytes, int]] = field(default_factory=dict)
+    """For the `keys` of a history or a timeline: the first time as of which each has changed."""
+    unfolded: dict[str, set[bytes]] = field(default_factory=dict)
+    """By fold, the keys that have new marks."""
 
 
 class Halves(NamedTuple):
@@ -52,7 +56,7 @@ def split(pending: Pending, job: Job) -> Halves | None:
     later = [{r: c for r, c in each.items() if r[PREFIX] in prefixes} for each in pending.garbage]
     return Halves(
         Pending(pending.size, pending.keys, now, reach="direct"),
-        Pending(sum(map(len, keys.values())), keys, later, reach="indirect"),
+        Pending(sum(map(len, keys.values())), keys, later, reach="indirect", times=pending.times),
     )
 
 
@@ -65,6 +69,11 @@ def merged(parts: Iterable[Pending]) -> Pending:
         whole.patches |= part.patches
         for kind, keys in part.keys.items():
             whole.keys.setdefault(kind, {}).update(keys)
+        for kind, times in part.times.items():
+            ours = whole.times.setdefault(kind, {})
+            ours |= {key: min(time, ours.get(key, time)) for key, time in times.items()}
+        for name, marked in part.unfolded.items():
+            whole.unfolded.setdefault(name, set()).update(marked)
     return whole
 
 
@@ -82,17 +91,21 @@ def affected(
         if read.way == () or pending.reach == "direct":
             continue
         causes = {key: Cause(key, place) for key, place in keys.items()}
+        if read.as_of:
+            times = pending.times.get(_kind(read), {})
+            yield from walk.from_times(link_prefix(chain, read), causes, times)
+            continue
         if read.way:
             yield from walk.from_keys(causes, read.way)
         else:
             yield from walk.from_sets(link_prefix(chain, read), causes)
         if release.has_format_1_links:
             yield from walk.from_sets(link_prefix(chain, read, FORMAT_1_LINK), causes)
-    fanouts.add(chain.root.name, walk.left_out)
+    fanouts.add(chain.name, walk.left_out)
     for keys in reversed(direct) if pending.reach != "indirect" else ():
         yield from keys.items()
 
 
-def _kind(read: Read) -> tuple[str, tuple[str, ...] | None]:
+def _kind(read: Read) -> Kind:
     """Return the entry of `Pending.keys` that has the keys which a read may have asked for."""
-    return read.source, read.fields if read.children else None
+    return read.timeline or read.source, read.fields if read.children else None

@@ -81,6 +81,8 @@ class Runner:
                 assert step.read
                 started = perf_counter_ns()
                 answers = lookups.answer(step.read, asked)
+                if not isinstance(answers, list):
+                    answers = self._each(step, column.lineages, answers)
                 if answers and (found := getattr(self._executor(step), "found", None)):
                     answers = self._each(step, column.lineages, map(found, column.values, answers))
                 column.values[:] = answers
@@ -217,13 +219,8 @@ class Runner:
         self._counts[f"step errors:{self.chain.label(step)}"] += 1
         root = self.chain.root
         where = f" on {root.name} {root.key.describe(at[0])}" if at else ""
-        what = str(error)
-        if not isinstance(error, TidemillError):
-            line = next(_own_lines(error, step.use), "")
-            what = f"{described(error)}{line}"
-        return StepError(
-            f"step {step.name!r} failed{where}: {what}", root.name, at[0] if at else b"", step.name
-        )
+        problem = f"step {step.name!r} failed{where}: {blamed(error, step.use)}"
+        return StepError(problem, self.chain.name, at[0] if at else b"", step.name)
 
 
 def _undropped(lineages: list[Lineage], values: list[Any]) -> Column:
@@ -243,8 +240,11 @@ def _line_up(inputs: list[Column], depths: Sequence[int]) -> tuple[list[Lineage]
     return lineages, [[values[at[:size]] for at in lineages] for values, size in found]
 
 
-def _own_lines(error: Exception, use: str) -> Iterator[str]:
-    """Yield the lines of the step's own module that the error passed through, innermost first."""
+def blamed(error: BaseException, use: str) -> str:
+    """Describe an error in a user's code, with the innermost line of its own module."""
+    if isinstance(error, TidemillError):
+        return str(error)
     for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
         if frame.f_globals.get("__name__") == use.partition(":")[0]:
-            yield f" ({Path(frame.f_code.co_filename).name}:{line})"
+            return f"{described(error)} ({Path(frame.f_code.co_filename).name}:{line})"
+    return described(error)

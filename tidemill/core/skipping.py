@@ -43,7 +43,7 @@ class Skipper:
         starts = {
             name: MIRROR.join(name)
             for name, source in state.job.sources.items()
-            if not source.is_event
+            if not (source.is_event or source.is_history)
             and (needs_no_marks or type(view.floors[name]) is not ShardFloors)
         }
         rows = [(starts[c.source] + c.key, c) for c in changes if c.source in starts]

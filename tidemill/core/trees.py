@@ -18,11 +18,11 @@ from tidemill.model.limits import MAX_RECORD_BYTES
 from tidemill.model.records import pack
 from tidemill.model.schemas import Group, Table
 from tidemill.state.layout import BRANCH, DOUBT, MEMBER, NODE, SPLIT, SUMMARY, TICKETED
+from tidemill.state.members import GONE, latest
 from tidemill.state.state import Garbage, View
 from tidemill.stores import Cells
 
 LEAF = 128
-GONE = b""
 OVERSIZED = b"\xc1"
 """Stands for a summary that no cell can hold, and so for all above it. Nothing packs to it."""
 MAX_SUMMARY_BYTES = MAX_RECORD_BYTES + (1 << 20)
@@ -121,11 +121,11 @@ class Trees:
             self._state.note(DOUBT, self._state.ticket())
 
     def _sum(self, cells: Cells, ticket: int, garbage: list[bytes]) -> Any:
-        latest, tag, values = _latest(cells), self._group.tag, []
-        if len(latest) + (SPLIT in cells) < len(cells):
-            garbage += cells.keys() - latest - {SPLIT}
+        newest, tag, values = _latest(cells), self._group.tag, []
+        if len(newest) + (SPLIT in cells) < len(cells):
+            garbage += cells.keys() - newest - {SPLIT}
         oldest = ticket - self._context.tuning.lease_ms
-        for name in latest:
+        for name in newest:
             if (value := cells[name]).startswith(tag):
                 values.append(value[SUMMARY.packed])
             elif not value and int.from_bytes(name[TICKETED.ticket]) < oldest:
@@ -148,4 +148,4 @@ def _members(cells: Cells) -> Cells:
 
 def _latest(cells: Cells) -> list[bytes]:
     """Return the name that has the highest ticket, for each member and branch."""
-    return list({n[TICKETED.subject]: n for n in sorted(cells) if n != SPLIT}.values())
+    return [name for name in latest(cells) if name != SPLIT]

@@ -3,21 +3,24 @@
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from functools import partial
 from itertools import islice
 from operator import attrgetter
 from typing import Any, Literal, Protocol, TypeVar
 
-from tidemill.core.builder import Builder, Page
+from tidemill.core.builder import LEASE_ATTEMPTS, Builder, Page
 from tidemill.core.cascades import Cascader
 from tidemill.core.context import Context
 from tidemill.core.events.intake import Intake, expire_again, keeps
-from tidemill.core.pending import Pending, Roots, affected, merged, split
+from tidemill.core.folds import Folder
+from tidemill.core.lease import Lease
+from tidemill.core.pending import Kind, Pending, Roots, affected, merged, split
 from tidemill.core.runner import Watch
 from tidemill.core.sink import TableSinks
 from tidemill.core.skipping import Skipper
 from tidemill.formats.decoder import FULL_ROWS
+from tidemill.model import history
 from tidemill.model.change import (
     CONDITIONAL,
     EVERY_KEY,
@@ -29,16 +32,18 @@ from tidemill.model.change import (
     position_of,
     ticket_version,
 )
-from tidemill.model.errors import InputError, TakenOver
+from tidemill.model.errors import InputError, TakenOver, TidemillError
 from tidemill.model.job import Chain, Job
 from tidemill.model.records import pack
 from tidemill.model.schemas import Table
 from tidemill.model.settings import Tuning
+from tidemill.model.times import END_OF_TIME
 from tidemill.state import clashes, fences
 from tidemill.state.batches import BatchMarker
 from tidemill.state.cache import Cache, renew_tokens
 from tidemill.state.cells import accepted, floor_for, newest
 from tidemill.state.fanouts import PAGE_ROWS, FanOuts
+from tidemill.state.folds import Ledger
 from tidemill.state.keys import after
 from tidemill.state.layout import MIRROR
 from tidemill.state.mirror import Parent
@@ -103,11 +108,14 @@ class Writer:
         routes = () if role == "dump" else job.routes.values()
         self._outboxes = [(route.table.name, KeyOutbox(self.state, route.id)) for route in routes]
         reads = (read for chain in job.chains.values() for read in chain.reads)
-        self._looked_up = {read.source for read in reads if not (read.children or read.own)}
+        self._looked_up = {
+            read.source for read in reads if not (read.children or read.own or read.as_of)
+        }
         self._sharded = {name for name, source in job.captured.items() if source.is_sharded}
         self._cascader = Cascader(context)
         self._expires = bool(keeps(job))
         self._last_view: View | None = None
+        self._leaves_marks = False
 
     def apply(
         self,
@@ -127,8 +135,9 @@ class Writer:
         counts = Counter(map(attrgetter("source"), changes))
         with self._batch.in_progress():  # first, so that a new fence waits for an earlier view
             view = self._view(afresh=True)
+            past = self.past_versions(changes)  # which a snapshot does not make stale
             changes = fences.not_stale(self.state, changes, view)
-            stale = counts.total() - len(changes)
+            stale, changes = counts.total() - len(changes), changes + past
             wholesale = [change for change in changes if change.key == EVERY_KEY]
             cascades = [change for change in wholesale if change.value]
             changes = self.admit([c for c in changes if c.key != EVERY_KEY], bool(cascades))
@@ -154,6 +163,17 @@ class Writer:
             self._reject_patches(pending.patches, view.generation)
         self.counts.update(changes=counts.total(), stale=stale)
         self.counts.update({f"from:{source}": number for source, number in counts.items()})
+
+    def past_versions(self, changes: Iterable[Change]) -> list[Change]:
+        """Return what these changes add to the sources that keep history."""
+        job, found = self._job, list[Change]()
+        for change in changes if job.histories else ():
+            if past := job.histories.get(change.source):
+                try:
+                    found += history.versions(job.sources[change.source], past, change)
+                except InputError as error:
+                    raise InputError(f"{change.place}: {error}".removeprefix(": ")) from None
+        return found
 
     def admit(self, changes: list[Change], keeps_all: bool = False) -> list[Change]:
         """Log events for their windows, and return the changes that the mirrors should get.
@@ -208,7 +228,8 @@ class Writer:
         keys = _changed_keys(altering, parents)
         for row, stamps in marks.items():
             garbage.setdefault(row, []).extend(stamps)
-        return Pending(len(changes), keys, [garbage], _lacking(latest, rows, floors))
+        times = _changed_times(self._job, parents) if self._job.histories else {}
+        return Pending(len(changes), keys, [garbage], _lacking(latest, rows, floors), times=times)
 
     def propagate(self, pending: Pending, give_way: Callable[[], None] | None = None) -> None:
         """Build and write all that follows from some absorbed changes, layer by layer, and prune.
@@ -216,18 +237,20 @@ class Writer:
         The newest work goes first, so that only one share of each layer is in memory. Work in the
         background goes in small pages, and calls `give_way` before each.
         """
+        self._fold_marked(pending)
         work = [(pending, self.find_roots(pending))]
         while work:
             pending, shares = work[-1]
             if pages := next(shares, None):
                 next_layer = merged(self._build_all(pages, give_way))
+                self._fold_marked(next_layer)
                 work.append((next_layer, self.find_roots(next_layer)))
             else:
                 self.prune(pending)
                 work.pop()
 
     def find_roots(self, pending: Pending) -> Iterator[list[RootPage]]:
-        """Yield the roots that changes reach, as lists of (source, a page of its roots)."""
+        """Yield the roots that changes reach, as lists of (chain, a page of its roots)."""
         for source, chain in self._job.chains.items():
             found = affected(self.context, chain, pending, self.fanouts, self._view().release)
             roots: Roots = {}
@@ -245,7 +268,7 @@ class Writer:
         chain, left = self._job.chains[source], list(roots)
         while left:  # more than once only if they look up very large rows
             built = self._builder.build(
-                chain, lambda most: self._builder.read_roots(source, left[:most]), roots
+                chain, lambda most: self._builder.read_roots(chain.root.name, left[:most]), roots
             )
             parts.append(self._write_page(source, built))
             del left[: len(built.roots)], built
@@ -271,6 +294,41 @@ class Writer:
             at = ticket_version(self._job.epoch, ticket)
             return self.absorb(as_changes(RowCodec(table), rows, at))
         return Pending()
+
+    def fold(
+        self, name: str, keys: Collection[bytes], until: int = END_OF_TIME
+    ) -> Iterator[Pending]:
+        """Fold these keys as far as their marks ask. The caller propagates or prunes each round."""
+        fold, lapses = self._job.folds[name], 0
+        folder = Folder(self.context, fold, until)
+        for left in _pieces(sorted(keys), self._tuning.page_rows):
+            while left and (marked := folder.marked(left)):
+                lease = Lease(self.context)
+                if name in self._view(afresh=True).release.unready:
+                    return  # it lacks events, until the dump that gathers them folds every key
+                done = folder.round(marked, lease)
+                with lease.redo_if_lapsed(partial(folder.redo, done, lease.ticket)):
+                    written = self.write(fold.table, done.rows, lease.ticket)
+                if (lapses := (lapses + 1) * lease.is_over) == LEASE_ATTEMPTS:
+                    raise TidemillError(
+                        f"the fold {name} keeps outlasting its ticket: raise lease_s"
+                    )
+                yield merged([written, done.pending])
+                left = done.left
+
+    def fold_all(self, name: str, until: int, part: int = 0, parts: int = 1) -> Iterator[Pending]:
+        """As `fold`, for every marked key in one of so many parts."""
+        for heads in Ledger(self.state, self._job.folds[name]).scan_heads(part, parts):
+            yield from self.fold(name, [key for key in heads if heads[key].marks], until)
+
+    @contextmanager
+    def leaving_marks(self) -> Iterator[None]:
+        """For work that touches each key's whole history many times. `fold_all` must follow."""
+        self._leaves_marks = True
+        try:
+            yield
+        finally:
+            self._leaves_marks = False
 
     def tell_receivers(self, table: Table, rows: Collection[bytes]) -> None:
         for name, outbox in self._outboxes:
@@ -298,7 +356,7 @@ class Writer:
     def build_range(self, chain: Chain, start: bytes, stop: bytes) -> Iterator[Pending]:
         """Build the roots in a range of mirror keys. The caller propagates or prunes each page."""
         while (page := self._builder.build(chain, partial(self.state.scan, start, stop), {})).roots:
-            start, pending = max(page.roots) + b"\0", self._write_page(chain.root.name, page)
+            start, pending = max(page.roots) + b"\0", self._write_page(chain.name, page)
             del page  # or two pages would be in memory at once
             yield pending
 
@@ -315,6 +373,11 @@ class Writer:
         if afresh or not self._last_view:
             self._last_view = self.state.view()
         return self._last_view
+
+    def _fold_marked(self, pending: Pending) -> None:
+        for name, keys in () if self._leaves_marks else pending.unfolded.items():
+            for folded in self.fold(name, keys):
+                self.propagate(folded)
 
     def _each(
         self, call: Callable[["Writer", T], R], items: Sequence[T], prefer_helper: bool = False
@@ -347,8 +410,12 @@ class Writer:
 
         with page.lease.redo_if_lapsed(build_again):
             for output in page.outputs:
-                rows, ticket, claims = output.stage(self.context, page.lease.ticket, page.view)
-                parts += self.write(output.table, rows, ticket), Pending(garbage=[claims])
+                rows, ticket, claims, keys = output.stage(
+                    self.context, page.lease.ticket, page.view
+                )
+                marked = {output.table.name: set(keys)} if keys else {}
+                written = self.write(output.table, rows, ticket)
+                parts += written, Pending(garbage=[claims], unfolded=marked)
         self.context.letters.clear_roots(source, (key for o in page.outputs for key in o.owned))
         self.counts["built"] += len(page.roots)
         return merged(parts)
@@ -396,9 +463,9 @@ class Writer:
             )
         floor = self._job.upstream_of(source, change.version).floor_name(source)
         self.state.truncate(floor, generation + change.version)
-        for root, chain in self._job.chains.items():
+        for chain in self._job.chains.values():
             if name in chain.sources:
-                start = self.mirror.prefixes[root]
+                start = self.mirror.prefixes[chain.root.name]
                 for pending in self.build_range(chain, start, after(start)):
                     self.propagate(pending)
 
@@ -412,6 +479,16 @@ def _changed_keys(changes: list[Change], parents: list[Parent]) -> dict[Any, dic
         if (place := keys[source, None].get(key)) is not None:
             keys[source, fields][parent] = place
     return keys
+
+
+def _changed_times(job: Job, parents: list[Parent]) -> dict[Kind, dict[bytes, int]]:
+    """Return `Pending.times`. A version's key ends in its time and its kind."""
+    times: dict[Kind, dict[bytes, int]] = defaultdict(dict)
+    for source, fields, parent, key in parents:
+        if job.sources[source].is_history:
+            since, known = job.sources[source].key.decode(key)[-2], times[source, fields]
+            known[parent] = min(int(since), known.get(parent, END_OF_TIME))
+    return times
 
 
 def _pieces(items: list[T], size: int) -> list[list[T]]:

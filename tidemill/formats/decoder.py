@@ -10,7 +10,7 @@ from tidemill.formats import canal, debezium, maxwell
 from tidemill.formats.json import read_json
 from tidemill.formats.lines import read_line, respelled
 from tidemill.formats.message import Message, Row, RowChange, Unfollowable
-from tidemill.model import change
+from tidemill.model import change, history
 from tidemill.model.cascades import cascades
 from tidemill.model.change import Change, Position, parse_position
 from tidemill.model.errors import InputError, unknown
@@ -139,10 +139,40 @@ class Decoder:
             following = self._cascades(source, given, position, made)
         else:
             following = []
+        for each in (*made, *following) if self._job.histories else ():
+            if each.source in self._job.histories:
+                self._check_for_history(each)
+        if source.name in self._job.histories:
+            made = self._dated(source, given, message, made)
         if source.gathers_tables and given.op != "truncate" and not given.is_tombstone:
             shard = _shard(given)
             made = [replace(each, value=change.from_shard(each.value, shard)) for each in made]
         return following if source.name in self.parents else made + following
+
+    def _check_for_history(self, made: Change) -> None:
+        try:
+            history.check(self._job.sources[made.source], made)
+        except InputError as error:
+            raise (Unfollowable(*error.args) if made.key == change.EVERY_KEY else error) from None
+
+    def _dated(
+        self, source: SourceSchema, given: RowChange, message: Message, made: list[Change]
+    ) -> list[Change]:
+        """Add what a history needs: the time of a delete, and the row as it was before.
+
+        Where the archive begins, that is the only trace of the version that a change replaced.
+        """
+        before, row = b"", respelled(source, given.before or {})
+        if row.keys() >= source.types.keys() and not any(
+            map(debezium.is_unavailable, row.values())
+        ):
+            with suppress(InputError):
+                known = {field: row[field] for field in source.types}
+                before = change.keyed(source, given.spell(source, known) if given.spell else known)[
+                    1
+                ]
+        time = given.time_ms if type(given.time_ms) is int else message.time_ms
+        return [replace(each, time_ms=time, before=before) for each in made]
 
     def _cascades(
         self, source: SourceSchema, given: RowChange, at: Position, made: list[Change]

@@ -2,7 +2,7 @@
 
 import graphlib
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,8 +11,9 @@ from tidemill.jobfile.document import Document, Where
 from tidemill.jobfile.subchains import Placed
 from tidemill.model.errors import TidemillError, unknown
 from tidemill.model.executor import Executor
+from tidemill.model.folds import Fold
 from tidemill.model.job import Step
-from tidemill.model.schemas import SourceSchema, Table
+from tidemill.model.schemas import SourceSchema, Table, history_of
 from tidemill.model.spec import Pace, StepSpec
 from tidemill.model.wiring import Read, Shape, Wiring
 
@@ -37,6 +38,7 @@ class ChainChecker:
     sources: Mapping[str, SourceSchema | None]
     tables: Mapping[str, Table | None]
     root: str
+    timeline: Callable[[str], Fold]
     _placed: Mapping[str, Placed] = field(default_factory=dict)
     _in_cycles: set[str] = field(default_factory=set)
 
@@ -134,15 +136,52 @@ class ChainChecker:
             many=many,
             depths=tuple(len(flow.scope) for flow in inputs),
             round=round_,
-            read=self._as_stored(wiring.read),
+            read=self._as_stored(wiring.read, wiring),
             table=wiring.table,
             pace=pace,
         )
 
-    def _as_stored(self, read: Read | None) -> Read | None:
-        if read and (source := self.sources.get(read.source)):
-            return replace(read, fields=tuple(map(source.options.stored_name, read.fields)))
-        return read
+    def _as_stored(self, read: Read | None, wiring: Wiring) -> Read | None:
+        if not read or not (source := self.sources.get(read.source)):
+            return read
+        read = replace(read, fields=tuple(map(source.options.stored_name, read.fields)))
+        try:
+            return self._of_the_past(read, source) if read.as_of else read
+        except ValueError as error:
+            wiring.report("as_of", str(error))
+            return None
+
+    def _of_the_past(self, read: Read, source: SourceSchema) -> Read:
+        """Turn it to where the past is kept: a source's versions, or a total's timeline."""
+        if source.options.history:
+            self._check_history_lasts(source)
+            name = history_of(source.name)
+            versions = Read(name, source.stored.key.fields, children=True, own=False, as_of=True)
+            return (
+                replace(versions, fields=read.fields, then=versions) if read.children else versions
+            )
+        if source.is_event:
+            raise ValueError(f"the events of {source.name} never change: leave `as_of` out")
+        if not source.table:
+            raise ValueError(
+                f"give the source {source.name} a `history`, to keep its past versions"
+            )
+        if read.children or not source.table.group or source.table.group.rank:
+            raise ValueError("of the job's own tables, only a total has a past, for `lookup`")
+        timeline = self.timeline(source.name)
+        return replace(read, source=timeline.table.root.name, timeline=timeline.name)
+
+    def _check_history_lasts(self, source: SourceSchema) -> None:
+        """Any root may be built again, so it must expire before the versions that it reads."""
+        root, history = self.sources.get(self.root), source.options.history
+        origin = root and root.origin and self.sources.get(root.origin)
+        keep = origin.options.keep if origin else None
+        if root and isinstance(history, int) and not (keep and keep < history):
+            events = f", or give {origin.name} a shorter `keep`" if origin else ""
+            raise ValueError(
+                f"rows of {root.name} would outlast the `history` of {source.name}: make that "
+                f"`forever`{events}"
+            )
 
     def _params(
         self, name: str, given: dict[str, Any], executor: type[Executor]

@@ -36,14 +36,24 @@ class Code:
         """The top-level names of all other modules that are named or imported."""
 
     def executor(self, use: str) -> type[Executor]:
-        module_name, colon, name = use.partition(":")
-        if not colon:
-            return as_executor(self.plugin("executor", use))
+        is_plugin = ":" not in use
+        return as_executor(self.plugin("executor", use) if is_plugin else self._named_by(use))
+
+    def function(self, use: str) -> Callable[..., Any]:
+        found = self._named_by(use, "function") if ":" in use else None
+        if not callable(found) or inspect.isclass(found):
+            raise JobError(f"{use!r} is not a function, named as MODULE:NAME")
+        if inspect.iscoroutinefunction(found) or inspect.isgeneratorfunction(found):
+            raise JobError(f"{use} must return its result, and neither yield nor be async")
+        return found  # type: ignore[no-any-return]
+
+    def _named_by(self, use: str, kind: str = "executor") -> Any:
+        module_name, _, name = use.partition(":")
         module = self._import(module_name)
         if not hasattr(module, name):
             own = [n for n, v in vars(module).items() if inspect.getmodule(v) is module]
-            raise JobError(unknown(f"executor in {module_name}", name, own))
-        return as_executor(getattr(module, name))
+            raise JobError(unknown(f"{kind} in {module_name}", name, own))
+        return getattr(module, name)
 
     def plugin(self, kind: str, name: str) -> Any:
         """Load a plugin, and note that tasks on other machines need its package."""

@@ -2,7 +2,7 @@
 
 import graphlib
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from tidemill.jobfile import logic
 from tidemill.jobfile.chain import ChainChecker
 from tidemill.jobfile.code import Code
 from tidemill.jobfile.document import Document
+from tidemill.jobfile.folds import Folds
 from tidemill.jobfile.mappings import defined_in, written_out
 from tidemill.jobfile.outputs import check_outputs
 from tidemill.jobfile.sources import check_foreign_keys
@@ -19,8 +20,9 @@ from tidemill.jobfile.tables import Tables
 from tidemill.jobfile.variables import Variables
 from tidemill.jobfile.ways import with_ways
 from tidemill.model.errors import JobError, unknown
+from tidemill.model.history import versions_source
 from tidemill.model.job import Chain, Job, Step
-from tidemill.model.spec import JobSpec, ReceiverSpec, SubchainSpec
+from tidemill.model.spec import JobSpec, QuerySpec, ReceiverSpec, SubchainSpec
 from tidemill.model.upstreams import Upstream
 
 JobLike = str | Path | Mapping[str, Any] | Job
@@ -51,11 +53,18 @@ def _load(document: Document) -> Job:
     file, code = document.path.resolve(), Code(document.path.parent)
     spec = document.validate(JobSpec, document.data)
     known = Tables(document)
-    variables = Variables(known)
+    folds = Folds(known, code)
+    variables = Variables(known, folds.folds)
     known.check_all()
-    chains, placed = _chains(document, code, known)
+    chains, placed = _chains(document, code, known, folds)
     _check_written(document, document.section("tables"), chains)
-    levels = _levels(document, known, chains)
+    # First, so that a total's timeline has a new event before any root asks for it.
+    chains = {name: chain.steps for name, chain in known.gatherers.items()} | chains
+    roots = {name: name for name in chains} | {n: c.root.name for n, c in known.gatherers.items()}
+    needs = _needs(known, chains, roots)
+    levels = _levels(document, needs)
+    _check_timed(document, known, variables, folds, needs, chains, roots)
+    queries = _queries(document, code)
     receivers = {
         name: document.validate(ReceiverSpec, raw, ("receivers", name))
         for name, raw in document.section("receivers").items()
@@ -70,7 +79,12 @@ def _load(document: Document) -> Job:
 
     assert spec
     read = [step.read.source for steps in chains.values() for step in steps if step.read]
-    sources = {name: each for name in (*known.inputs, *chains, *read) if (each := known[name])}
+    names = (*known.inputs, *roots.values(), *read)
+    sources = {name: each for name in names if (each := known.get(name))}
+    past = [versions_source(each) for each in sources.values() if each.options.history]
+    sources |= {each.name: each for each in past}
+    rank = {name: number for number, level in enumerate(levels) for name in level}
+    ordered = dict(sorted(folds.folds.items(), key=lambda each: rank[each[1].table.chain]))
     paths = [*[file] * document.is_file, *code.paths, *data]
     job = Job(
         path=file,
@@ -80,15 +94,18 @@ def _load(document: Document) -> Job:
         sources={name: each.stored for name, each in sources.items()},
         tables={name: table for name, table in known.tables.items() if table},
         chains={
-            root: Chain(sources[root], tuple(with_ways(sources[root], steps, sources)))
-            for root, steps in chains.items()
+            name: known.gatherers.get(name)
+            or Chain(sources[name], tuple(with_ways(sources[name], steps, sources)))
+            for name, steps in chains.items()
         },
         logic="",
         files={path: path.stat().st_mtime_ns for path in paths},
         imports=frozenset(code.imports | set(spec.requires)),
         levels=levels,
         shards=spec.shards,
-        nodes=variables.nodes,
+        nodes=variables.awaiting([name for name, f in ordered.items() if f.wait is not None]),
+        folds=ordered,
+        queries=queries,
         absences=variables.absences,
         receivers={name: receiver for name, receiver in receivers.items() if receiver},
         upstreams=upstreams,
@@ -146,7 +163,7 @@ def _upstreams(document: Document, spec: JobSpec, known: Tables) -> dict[str, Up
 
 
 def _chains(
-    document: Document, code: Code, known: Tables
+    document: Document, code: Code, known: Tables, folds: Folds
 ) -> tuple[dict[str, tuple[Step, ...]], dict[str, dict[str, Placed]]]:
     """Return each chain's steps: checked, and as the file gives them."""
     subchains = {
@@ -163,27 +180,73 @@ def _chains(
             placed[root] = steps = dict(
                 lay_out(document, subchains, raw, ("chains", root), {root: root})
             )
-            chains[root] = ChainChecker(document, code, known, declared, root).check(steps)
+            checker = ChainChecker(document, code, known, declared, root, folds.timeline)
+            chains[root] = checker.check(steps)
     for root, more in known.steps.items():
         chains[root] = tuple(sorted([*chains.get(root, ()), *more], key=lambda step: step.round))
     return chains, placed
 
 
-def _levels(
-    document: Document, known: Tables, chains: Mapping[str, Iterable[Step]]
-) -> list[list[str]]:
-    written = ((step.table, root) for root, steps in chains.items() for step in steps)
-    writers = {table: root for table, root in written if table not in known.inputs}
-    sorter = graphlib.TopologicalSorter[str]()
-    for root, steps in chains.items():
-        read = [root, *(step.read.source for step in steps if step.read)]
-        sorter.add(root, *(writers[name] for name in read if name in writers))
+def _reads(root: str, steps: Iterable[Step]) -> list[str]:
+    return [root, *(step.read.timeline or step.read.source for step in steps if step.read)]
+
+
+def _needs(
+    known: Tables, chains: Mapping[str, Iterable[Step]], roots: Mapping[str, str]
+) -> dict[str, list[str]]:
+    """Return, for each chain, those whose tables it reads."""
+    written = ((step.table, name) for name, steps in chains.items() for step in steps)
+    writers = {table: name for table, name in written if table not in known.inputs}
+    return {
+        name: [writers[read] for read in _reads(roots[name], steps) if read in writers]
+        for name, steps in chains.items()
+    }
+
+
+def _check_timed(
+    document: Document,
+    known: Tables,
+    variables: Variables,
+    folds: Folds,
+    needs: Mapping[str, list[str]],
+    chains: Mapping[str, Iterable[Step]],
+    roots: Mapping[str, str],
+) -> None:
+    """Timers fire in one order: folds, then windows, then rules. None may feed an earlier kind."""
+    late = {*variables.nodes, *variables.absences}
+    for name, chain in known.gatherers.items():
+        [table], above = chain.tables, [name]
+        if table in folds.folds and folds.folds[table].wait is None:
+            continue
+        for each in above:
+            above += [other for other in needs[each] if other not in above]
+        for read in sorted(late & {r for each in above for r in _reads(roots[each], chains[each])}):
+            where = (
+                ("folds", table, "wait") if table in folds.folds else ("variables", table, "from")
+            )
+            document.report(where, f"its rows follow from {read}, which has timers of its own")
+
+
+def _queries(document: Document, code: Code) -> dict[str, Callable[..., Any]]:
+    found = {}
+    for name, raw in document.section("queries").items():
+        if spec := document.validate(QuerySpec, raw, ("queries", name)):
+            try:
+                found[name] = code.function(spec.use)
+            except JobError as error:
+                document.report(("queries", name, "use"), str(error))
+    return found
+
+
+def _levels(document: Document, needs: Mapping[str, list[str]]) -> list[list[str]]:
+    sorter = graphlib.TopologicalSorter(needs)
     try:
         sorter.prepare()
     except graphlib.CycleError as error:
         cycle = " -> ".join(error.args[1])
         message = f"these chains read each other's tables, or their own: {cycle}"
-        document.report(("chains", error.args[1][0]), message, at_key=True)
+        named = next(filter(document.section("chains").__contains__, error.args[1]), "")
+        document.report(("chains", named), message, at_key=True)
     levels = []
     while ready := sorter.get_ready():
         levels.append(list(ready))

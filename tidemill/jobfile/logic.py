@@ -10,7 +10,7 @@ from typing import Any
 from tidemill.jobfile.code import Code
 from tidemill.jobfile.subchains import Placed
 from tidemill.model.job import WINDOWS, Job
-from tidemill.model.schemas import SourceSchema
+from tidemill.model.schemas import SourceSchema, declared_name
 from tidemill.model.spec import JobSpec
 
 TIMING = "time", "arrived", "lateness"
@@ -22,12 +22,12 @@ REFLECTION |= {"__subclasses__", "import_module", "__import__", "__doc__", "getd
 def fingerprints(
     job: Job, spec: JobSpec, steps: Mapping[str, Mapping[str, Placed]], code: Code, data: list[Path]
 ) -> dict[str, str]:
-    """Return one for each chain, by its root, and one for the windows. Each covers all it reads."""
-    declared = _without_send(spec.tables | spec.totals | spec.variables | spec.rules)
+    """Return one for each chain, by its name, and one for the windows. Each covers all it reads."""
+    declared = _without_send(spec.tables | spec.totals | spec.folds | spec.variables | spec.rules)
     written = {name: sorted(options.items()) for name, options in declared.items()}
     found, folder = {}, job.path.parent
     files = {str(p.relative_to(folder)): hashlib.sha256(p.read_bytes()).hexdigest() for p in data}
-    if job.events:
+    if job.events or job.nodes:
         nodes = {name: written[name] for name in sorted(job.nodes) if name in written}
         found[WINDOWS] = _digest(nodes, {n: _source(job.events[n]) for n in sorted(job.events)})
     for root in (root for level in job.levels for root in level):
@@ -40,13 +40,15 @@ def fingerprints(
         modules = [
             _executor(code, use) for use in sorted({s.use for s in chain.steps}) if ":" in use
         ]
-        tables = {name: written[name] for name in sorted(chain.tables)}
+        tables = {name: written[declared_name(name)] for name in sorted(chain.tables)}
         read = {}
         for source in map(job.sources.__getitem__, sorted(chain.sources)):
             if table := source.table:
-                read[source.name] = found[WINDOWS if table.name in job.nodes else table.root.name]
+                read[source.name] = found[WINDOWS if table.name in job.nodes else table.chain]
             else:
                 read[source.name] = _digest(_source(source))
+        for timeline in sorted({each.timeline for each in chain.reads if each.timeline}):
+            read[timeline] = found[job.folds[timeline].table.chain]
         found[root] = _digest(given, modules, tables, read, files, spec.expressions)
     return found
 
@@ -64,9 +66,11 @@ def format_1_logic(spec: JobSpec, code: Code, data: Iterable[Path]) -> str:
     rules = {name: rule | {"send": None} for name, rule in spec.rules.items()}
     steps: list[object] = [spec.chains, spec.subchains, timing]
     steps += [_without_send(spec.totals), _without_send(spec.variables), rules]
-    # Format 1 had neither of these, so a job with one is not the job that wrote the store.
+    # Format 1 had none of these, so a job with one is not the job that wrote the store.
     steps += [spec.expressions] * (spec.expressions != "python")
     steps += [each["from"] for each in spec.sources.values() if "from" in each]
+    steps += [spec.folds] * bool(spec.folds)
+    steps += [each["history"] for each in spec.sources.values() if "history" in each]
     parts = [fields, _without_send(spec.tables), steps, sorted(code.texts.items())]
     digest = hashlib.sha256(json.dumps(parts, default=str).encode())
     for path in data:

@@ -9,7 +9,7 @@ from tidemill.jobfile.tables import Tables
 from tidemill.model.errors import unknown
 from tidemill.model.spec import ReceiverSpec
 
-SECTIONS = "tables", "totals", "variables", "rules"
+SECTIONS = "tables", "totals", "folds", "variables", "rules"
 
 
 def check_outputs(

@@ -13,6 +13,8 @@ SECTIONS: dict[str, list[type[BaseModel]]] = {
     "sources": [spec.SourceSpec],
     "tables": [spec.TableSpec],
     "totals": [spec.TotalSpec],
+    "folds": [spec.FoldSpec, spec.SessionSpec, spec.SequenceSpec],
+    "queries": [spec.QuerySpec],
     "variables": [spec.WindowSpec, spec.FormulaSpec],
     "rules": [spec.RuleSpec, spec.AbsenceSpec],
     "receivers": [spec.ReceiverSpec],

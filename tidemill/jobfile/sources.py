@@ -13,7 +13,7 @@ from tidemill.model.spec import PollSpec, SourceSpec
 from tidemill.model.types import Type, parse_type
 
 FOR_EVENTS = {"id", "arrived", "lateness", "keep", "pairs", "pattern", "time_format"}
-FOR_CHANGES = {"upstream", "foreign_keys", "encodings", "defaults", "read_from"}
+FOR_CHANGES = {"upstream", "foreign_keys", "encodings", "defaults", "read_from", "history"}
 
 
 def check_source(document: Document, name: str, raw: Any) -> SourceSchema | None:
@@ -91,6 +91,13 @@ def _capture_mistakes(spec: SourceSpec, upstreams: Collection[str]) -> Iterable[
         yield ("upstream",), unknown("upstream", name, upstreams)
     if len(set(spec.upstream or ())) < len(spec.upstream or ()):
         yield ("upstream",), "an upstream is named twice"
+    if spec.history and spec.key and not spec.poll:
+        if not spec.time:
+            yield ("history",), "name the `time` from which each version holds, as `updated_at`"
+        if len(spec.upstream or ()) > 1 or len(spec.table or ()) > 1 or "*" in str(spec.table):
+            yield ("history",), "a source with shards can keep none: no one log orders its rows"
+        if spec.foreign_keys:
+            yield ("history",), "a cascade has no time of its own, so leave `foreign_keys` out"
     by_field = {"encodings": spec.encodings, "defaults": spec.defaults, "from": spec.read_from}
     for option, given in by_field.items():
         for field in given.keys() - spec.fields.keys():

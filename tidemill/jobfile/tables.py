@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from tidemill.jobfile.code import as_executor
 from tidemill.jobfile.document import Document, Where
@@ -14,18 +14,27 @@ from tidemill.model.aggregates import Aggregates, aggregate, checked, ranking
 from tidemill.model.errors import unknown
 from tidemill.model.executor import DROP
 from tidemill.model.expression import Expression
-from tidemill.model.job import Step
+from tidemill.model.job import Chain, Step
 from tidemill.model.periods import Periods
 from tidemill.model.rankings import Ranking, first
 from tidemill.model.records import Record, Schema
-from tidemill.model.schemas import ENTRIES, Expiry, Group, SourceSchema, Table
-from tidemill.model.spec import Stored, Summing, TableSpec, TotalSpec
+from tidemill.model.schemas import ENTRIES, Expiry, Group, SourceSchema, Table, declared_name
+from tidemill.model.spec import SessionSpec, Stored, Summing, TableSpec, TotalSpec
 from tidemill.model.times import from_ms, to_ms
 
 Maker = Callable[[str, Any], Table | None]
 FOR_TOP = {"top", "rank", "order"}
-SINCE_FORMAT_2 = {*FOR_TOP, "timezone"}
+SINCE_FORMAT_2 = {*FOR_TOP, "timezone", "lateness"}
 """A definition that has none of these options keeps the tag that format 1 gave it."""
+
+
+class Total(NamedTuple):
+    """What a total's timeline needs to know of it."""
+
+    spec: TotalSpec
+    values: Aggregates
+    member: Callable[[Record], Any]
+    """Gives DROP, or the fields of the key with the record's summary under an empty name."""
 
 
 class Tables(Mapping[str, SourceSchema | None]):
@@ -39,6 +48,9 @@ class Tables(Mapping[str, SourceSchema | None]):
         self.tables: dict[str, Table | None] = {}
         self.steps: dict[str, list[Step]] = {}
         """Steps that no chain spells out, by their root."""
+        self.gatherers: dict[str, Chain] = {}
+        """The chains of folds and of windows over tables, by name."""
+        self.totals: dict[str, Total] = {}
         self._makers: dict[str, tuple[str, Callable[[], Table | None]]] = {}
         self._open: list[str] = []
         self.declare("tables", self._table)
@@ -98,13 +110,23 @@ class Tables(Mapping[str, SourceSchema | None]):
     def __len__(self) -> int:
         return len(self.inputs | self._makers)
 
+    def gather(
+        self, table: str, root: SourceSchema, member: Callable[[Record], Any], use: str = ""
+    ) -> str:
+        """Add a chain whose one step gives each root's members. Return its name."""
+        step = own_step(declared_name(table), member, [root.name], table=table)
+        name = f"{root.name}>{table}"
+        self.gatherers[name] = Chain(root, (replace(step, use=use or step.use),), name)
+        return name
+
     def summing(
-        self, where: Where, spec: Summing, source: SourceSchema, key: list[str]
+        self, where: Where, spec: Summing | SessionSpec, source: SourceSchema, key: list[str]
     ) -> tuple[Expression | None, Aggregates]:
         """Check a filter and some aggregates."""
         condition, values = None, {}
-        with self.document.catching((*where, "where")):
-            condition = checked(spec.where, source.types) if spec.where else None
+        if spec.where and isinstance(spec, Summing):  # any fold checks its own
+            with self.document.catching((*where, "where")):
+                condition = checked(spec.where, source.types)
         for name, text in spec.values.items():
             with self.document.catching((*where, "values", name)):
                 if name in key:
@@ -207,6 +229,7 @@ class Tables(Mapping[str, SourceSchema | None]):
             return members[0][""]
 
         self.steps.setdefault(root.name, []).append(own_step(name, member, [root.name], table=name))
+        self.totals[name] = Total(spec, values, member)
         named = {name for text in spec.values.values() for name in Expression(text).names}
         reads = tuple(field for field in root.types if field in named)
         group = Group(tag(spec), values.summary, summary, values.merge, values.finish, every, reads)
@@ -220,9 +243,9 @@ class Tables(Mapping[str, SourceSchema | None]):
 
 def tag(spec: Stored, *more: Any) -> bytes:
     """Four bytes that change whenever the meaning of a definition does."""
-    unused = SINCE_FORMAT_2 - spec.model_fields_set
+    unused = SINCE_FORMAT_2 - spec.model_fields_set | {"checkpoint"}
     meaning = spec.model_dump(exclude={*Stored.model_fields, "send", "keep", *unused})
-    return hashlib.sha256(json.dumps([meaning, more]).encode()).digest()[:4]
+    return hashlib.sha256(json.dumps([meaning, more], default=str).encode()).digest()[:4]
 
 
 def own_step(name: str, function: Callable[..., Any], inputs: list[str], **options: Any) -> Step:

@@ -1,25 +1,27 @@
 """Check the variables and the rules."""
 
 import ast
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from datetime import date, datetime
 from typing import Any
 
 from tidemill.jobfile.document import Where
-from tidemill.jobfile.sources import check_key
+from tidemill.jobfile.references import References
+from tidemill.jobfile.sources import check_key, check_time
 from tidemill.jobfile.tables import Tables, own_step, tag
-from tidemill.model.aggregates import DECIMAL, FLOAT, checked, number_type
+from tidemill.model.aggregates import DECIMAL, FLOAT, Aggregates, checked, number_type
 from tidemill.model.errors import InputError, unknown
+from tidemill.model.executor import DROP
 from tidemill.model.expression import Expression, parse
-from tidemill.model.job import Absence, Chain, Formula, Log, Node, Reference, Rule, Window
+from tidemill.model.folds import Fold
+from tidemill.model.job import Absence, Chain, Formula, Log, Node, Rule, Window
 from tidemill.model.limits import MAX_GROUP_KEY_BYTES, MAX_PERIODS
-from tidemill.model.periods import Length, Periods, parse_length
+from tidemill.model.periods import Periods
 from tidemill.model.records import Key, Record
 from tidemill.model.schemas import Expiry, SourceSchema, Table
 from tidemill.model.spec import AbsenceSpec, FormulaSpec, RuleSpec, WindowSpec
-from tidemill.model.times import span_text
+from tidemill.model.times import END_OF_TIME, span_text, to_ms
 from tidemill.model.types import TYPES, Type
 from tidemill.model.wiring import Read
 
@@ -27,12 +29,30 @@ END, ALERT_ID = "end_ms", "alert_id"
 
 
 class Variables:
-    def __init__(self, known: Tables) -> None:
-        self._tables, self._document = known, known.document
+    def __init__(self, known: Tables, folds: Mapping[str, Fold]) -> None:
+        self._tables, self._document, self._folds = known, known.document, folds
         self.nodes: dict[str, Node] = {}
         self.absences: dict[str, Absence] = {}
         known.declare("variables", self._variable)
         known.declare("rules", self._rule)
+
+    def awaiting(self, folds: Sequence[str]) -> dict[str, Node]:
+        """Return the nodes, each with all that it awaits. These folds have timers."""
+        above: dict[str, set[str]] = {}
+        awaits: dict[str, set[str]] = {}
+        for name, node in self.nodes.items():
+            reads = dict(node.reads)
+            above[name] = {name}.union(*map(above.__getitem__, reads))
+            awaits[name] = set[str]().union(*map(awaits.__getitem__, reads))
+            if isinstance(node, Log) and not node.source.is_event:
+                awaits[name].update(folds)
+            for each in node.references.values() if isinstance(node, Formula) else ():
+                awaits[name].update(above[each.variable] if each.is_across_keys else ())
+        order = [*folds, *self.nodes]
+        return {
+            name: replace(node, awaits=tuple(each for each in order if each in awaits[name]))
+            for name, node in self.nodes.items()
+        }
 
     def _variable(self, name: str, raw: Any) -> Table | None:
         where = "variables", name
@@ -88,8 +108,7 @@ class Variables:
                     checked(text, source.types)
                     if part not in spec.by:
                         raise ValueError(f"name {part!r} in `by`")
-            if not source.is_event:
-                document.report((*where, "from"), f"{source.name} has no events: use `totals`")
+            self._check_time(where, spec, source)
             if not 0 < size <= MAX_PERIODS * every.length:
                 message = f"a window is 1 to {MAX_PERIODS} times as long as `every`"
                 document.report((*where, "window"), message)
@@ -101,17 +120,56 @@ class Variables:
         key = Key(spec.by, types)
         by = ", ".join(f"{f} in {spec.split[f]}" if f in spec.split else f for f in spec.by)
         title = f"the events of {source.name} by ({by}) every {every}"
-        log = Log(title, key, every, options.lateness, (), source, _keys(key, spec.split))
+        log, chain = (
+            Log(title, key, every, options.lateness, (), source, _keys(key, spec.split)),
+            "",
+        )
+        if source.is_event:
+            self._tables.add_late_table(source)
+        else:
+            typed = {field: kind.name for field, kind in source.types.items()}
+            title = f"the rows of {source.name} in {name}"
+            lateness = spec.lateness + self._delay(source)
+            log = replace(log, name=title, lateness=lateness, tag=tag(spec, typed))
+            member = _member(log, spec.time or options.time or "", condition, values)
+            chain = self._tables.gather(name, source, member)
         self.nodes.setdefault(title, log)
-        self._tables.add_late_table(source)
         reads = tuple((title, back) for back in range(0, size, every.length))
         window = Window(name, key, every, log.lateness, reads, log, size, condition, values)
-        return self._add(window, spec, values.types, source)
+        return self._add(window, spec, values.types, source, chain)
+
+    def _check_time(self, where: Where, spec: WindowSpec, source: SourceSchema) -> None:
+        report, time = self._document.report, spec.time or source.options.time
+        if source.is_event:
+            for option in {"time", "lateness"} & spec.model_fields_set:
+                report((*where, option), f"events have the `{option}` of their source", at_key=True)
+            return
+        if time:
+            check_time(self._document, (*where, "time"), time, source.types)
+        else:
+            report((*where, "from"), f"name the `time` of {source.name}'s rows")
+        origin = source
+        while origin.table and not (origin.table.group and origin.table.group.freezes_with):
+            origin = origin.table.root
+        if origin.options.keep:
+            report(
+                (*where, "from"),
+                f"its rows expire with {origin.name}, which would look like a fall: read those "
+                "events, or a total of them by period",
+            )
+
+    def _delay(self, source: SourceSchema) -> int:
+        """Return how long after its time a row may come, by the folds and events above it."""
+        if not (table := source.table):
+            return source.options.lateness
+        fold = self._folds.get(table.name)
+        own = fold.wait + fold.periods.length if fold and fold.wait is not None else 0
+        return max(own, self._delay(table.root))
 
     def _formula(
         self, name: str, texts: Mapping[Where, str], names: set[str]
     ) -> tuple[Formula, dict[str, Type]] | None:
-        finder, values, types = _References(self._read), {}, {}
+        finder, values, types = References(self._read), {}, {}
         with self._document.watching() as problems:
             for where, text in texts.items():
                 with self._document.catching(where):
@@ -126,8 +184,11 @@ class Variables:
                     types[field] = _type(tree, [finder.types.get(n) for n in values[field].names])
         if problems or finder.is_broken:
             return None
-        reads = tuple(sorted({(each.variable, each.back) for each in finder.found.values()}))
         first, lateness = nodes[0], max(node.lateness for node in nodes)
+        found, step = finder.found.values(), first.periods.length
+        reads = tuple(
+            sorted({(each.variable, back) for each in found for back in each.backs(step)})
+        )
         return Formula(name, first.key, first.periods, lateness, reads, finder.found, values), types
 
     def _read(self, name: str) -> tuple[Node, Table] | None:
@@ -142,6 +203,7 @@ class Variables:
         spec: WindowSpec | FormulaSpec | RuleSpec,
         types: Mapping[str, Type],
         root: SourceSchema | None = None,
+        chain: str = "",
     ) -> Table:
         self.nodes[node.name] = node
         if not root:
@@ -150,7 +212,8 @@ class Variables:
             root = first.root
         key = dict(zip(node.key.fields, node.key.types, strict=True)) | {END: TYPES["int"]}
         expiry = Expiry(END, spec.keep) if spec.keep else None
-        return Table(node.name, spec, root, {**key, **types}, [*key], time=END, expiry=expiry)
+        fields = {**key, **types}
+        return Table(node.name, spec, root, fields, [*key], time=END, expiry=expiry, chain=chain)
 
     def _absence(self, name: str, spec: AbsenceSpec) -> Table | None:
         document, where = self._document, ("rules", name)
@@ -207,49 +270,6 @@ class Variables:
         return None
 
 
-class _References(ast.NodeTransformer):
-    """Puts a plain name in the place of each `a.b`, `a.previous.b` and `a.ago("7d").b`."""
-
-    def __init__(self, read: Callable[[str], tuple[Node, Table] | None]) -> None:
-        self._read = read
-        self.found: dict[str, Reference] = {}
-        self.types: dict[str, Type] = {}
-        self.is_broken = False
-
-    def visit_Call(self, call: ast.Call) -> ast.AST:
-        if isinstance(call.func, ast.Attribute) and isinstance(call.func.value, ast.Name):
-            return call  # a method of a key's field
-        return self.generic_visit(call)
-
-    def visit_Attribute(self, tree: ast.Attribute) -> ast.AST:
-        ago: Length | None
-        match tree.value:
-            case ast.Name(name):
-                ago = 0
-            case ast.Attribute(ast.Name(name), "previous"):
-                ago = None
-            case ast.Call(ast.Attribute(ast.Name(name), "ago"), [ast.Constant(span)]):
-                ago = 0 if re.fullmatch(r"0[a-z ]*", str(span)) else parse_length(span)
-            case _:
-                raise ValueError('write VARIABLE.x, VARIABLE.previous.x or VARIABLE.ago("7d").x')
-        if not (read := self._read(name)):
-            self.is_broken = True
-            raise ValueError(f"the variable {name} has a mistake")
-        node, table = read
-        previous = node.size if isinstance(node, Window) else node.periods.length
-        if (back := previous if ago is None else node.periods.span(ago)) is None:
-            raise ValueError(f"the windows of {name} end every {node.periods}")
-        if tree.attr not in (values := table.types.keys() - table.key.fields):
-            raise ValueError(unknown(f"value of {name}", tree.attr, values))
-        reference = Reference(ast.unparse(tree), name, back, tree.attr, None)
-        kind = node.values.each[tree.attr].kind if isinstance(node, Window) else ""
-        if kind in ("count", "distinct") and not back:
-            reference = replace(reference, default=0)
-        alias = f"{name}_{back}_{tree.attr}"
-        self.found[alias], self.types[alias] = reference, table.types[tree.attr]
-        return ast.Name(alias)
-
-
 def _type(tree: ast.expr, operands: list[Type | None]) -> Type:
     """A formula sees decimals as floats, so that it can mix them with any number."""
     if isinstance(tree, ast.Compare) or isinstance(getattr(tree, "op", None), ast.Not):
@@ -265,6 +285,21 @@ def _type(tree: ast.expr, operands: list[Type | None]) -> Type:
     found = operands[0] if isinstance(tree, ast.Name) else None
     found = found or number_type(tree, filter(None, operands))
     return FLOAT if found.python is DECIMAL.python else found
+
+
+def _member(
+    log: Log, time: str, condition: Expression | None, values: Aggregates
+) -> Callable[[Record], Any]:
+    """Return the step that gives what a table's row adds to a window."""
+
+    def member(record: Record) -> Any:
+        if record[time] is None or (condition and not condition.of(record)):
+            return DROP
+        if not 0 <= (at := to_ms(record[time])) < END_OF_TIME:
+            raise InputError("a window's times lie between 1970 and 9999; an int counts ms")
+        return {"keys": log.keys(record), "time": at, "payload": values.start([record])}
+
+    return member
 
 
 def _keys(key: Key, split: Mapping[str, str]) -> Callable[[Record], list[bytes]]:

@@ -67,7 +67,7 @@ def _fields_of(origin: Origin) -> Plain:
 def _way_back(
     step: Step, read: Read, target: SourceSchema, plain: Plain, exposed: set[str]
 ) -> Way | None:
-    if step.use not in ASKING_BY or not read.follow or step.params.get("day"):
+    if step.use not in ASKING_BY or not read.follow or read.as_of or step.params.get("day"):
         return None
     names: Sequence[str] = step.params[ASKING_BY[step.use]]
     if not all(name in plain for name in names):

@@ -48,5 +48,5 @@ def link_notes(job: Job) -> list[str]:
         "each build stores what it asked for"
         for chain in job.chains.values()
         for step in chain.steps
-        if step.read and step.read.needs_links and not step.is_implied
+        if step.read and step.read.needs_links and not (step.is_implied or step.read.as_of)
     ]

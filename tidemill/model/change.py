@@ -76,6 +76,9 @@ class Change(msgspec.Struct, frozen=True, array_like=True, gc=False, omit_defaul
     """Where it was read, for messages: a file and line, or a partition and offset."""
     replaces: bytes = b""
     """The lowest version that `collapse` has left out for its sake."""
+    time_ms: int = 0
+    before: bytes = b""
+    """For a source that keeps history: when it was committed, and the record that it replaced."""
 
 
 class Changes(list[Change]):

@@ -92,6 +92,10 @@ class EngineError(TidemillError):
     outcome = "outage"
 
 
+class FoldError(TidemillError):
+    """A fold has failed on some key, or its state is past the limit."""
+
+
 class StepError(TidemillError):
     """A step failed on the row of `source` that has `key`."""
 

@@ -5,6 +5,7 @@ from typing import Literal
 import msgspec
 
 from tidemill.model.job import Job, Rule, Window
+from tidemill.model.schemas import declared_name
 
 
 class Box(msgspec.Struct, frozen=True):
@@ -38,17 +39,18 @@ def graph(job: Job) -> Graph:
         else:
             boxes[id] = Box(id, "variable" if name in job.nodes else "table", name, label=name)
     arrows: list[Arrow] = []
-    for root, chain in job.chains.items():
-        makers = {root: sources[root]}
+    for chain in job.chains.values():
+        makers = {(root := chain.root.name): sources[root]}
         for n, step in enumerate(chain.steps):
             id = tables[step.name] if step.is_implied else f"{sources[root]}_step{n}"
             box = boxes.get(id) or Box(id, "step", step.name, step.use)
             boxes[id] = msgspec.structs.replace(box, label=chain.label(step))
             arrows += [Arrow(makers[name], id) for name in step.inputs]
             if step.read:
-                arrows.append(Arrow(sources[step.read.source], id, is_read=True))
+                read = declared_name(step.read.timeline or step.read.source)
+                arrows.append(Arrow(sources[read], id, is_read=True))
             if step.table:
-                arrows.append(Arrow(id, tables[step.table]))
+                arrows.append(Arrow(id, tables[declared_name(step.table)]))
             makers |= dict.fromkeys(step.outputs, id)
     for name, timed in job.nodes.items():
         starts = [sources[timed.log.source.name]] if isinstance(timed, Window) else []

@@ -1,11 +1,11 @@
 """A job that has passed its checks."""
 
 import hashlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -15,9 +15,10 @@ from tidemill.model.change import TAG, Change, Position, delete
 from tidemill.model.errors import TidemillError, unknown
 from tidemill.model.executor import Executor
 from tidemill.model.expression import Expression
+from tidemill.model.folds import Fold
 from tidemill.model.periods import HOUR, Periods
 from tidemill.model.records import Key, Record, pack
-from tidemill.model.schemas import SourceSchema, Table
+from tidemill.model.schemas import SourceSchema, Table, history_of
 from tidemill.model.spec import AbsenceSpec, Pace, ReceiverSpec, RuleSpec, SourceSpec
 from tidemill.model.upstreams import Upstream
 from tidemill.model.wiring import Read
@@ -58,10 +59,20 @@ class Chain:
     root: SourceSchema
     steps: tuple[Step, ...]
     """Each comes after the steps that feed it."""
+    own_name: str = ""
+    """Set for one that just gathers the events of a fold, or the rows of a window.
+
+    It is apart from its root's own chain, so that it does not run again for what that one reads.
+    """
+
+    @property
+    def name(self) -> str:
+        return self.own_name or self.root.name
 
     @cached_property
     def reads(self) -> list[Read]:
-        return list(dict.fromkeys(step.read for step in self.steps if step.read))
+        reads = [step.read for step in self.steps if step.read]
+        return list(dict.fromkeys([*reads, *(read.then for read in reads if read.then)]))
 
     @cached_property
     def sources(self) -> set[str]:
@@ -86,14 +97,18 @@ class Node:
     lateness: int
     reads: tuple[tuple[str, int], ...]
     """Each node that it reads, and how far back, as `Periods.shift` takes it."""
+    awaits: tuple[str, ...] = field(default=(), kw_only=True)
+    """The folds and nodes whose work in other shards it depends on. Their timers go first."""
 
 
 @dataclass(frozen=True, eq=False)
 class Log(Node):
-    """A source's events, by key and period."""
+    """A source's events, by key and period. Of a table, what each row adds to one window."""
 
     source: SourceSchema
     keys: Callable[[Record], list[bytes]]
+    tag: bytes = b""
+    """For a table: tells its members from those of an earlier definition."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,6 +127,16 @@ class Reference:
     field: str
     default: int | None
     """Its value where the variable has no row."""
+    statistic: Literal["", "mean", "spread"] = ""
+    """For a baseline: that of the key's windows up to `back` ago, or with no `back` of all keys."""
+
+    @property
+    def is_across_keys(self) -> bool:
+        return bool(self.statistic) and not self.back
+
+    def backs(self, every: int) -> Sequence[int]:
+        """Return how far back each window lies that it reads, the oldest first."""
+        return range(self.back, 0, -every) if self.statistic and self.back else [self.back]
 
 
 @dataclass(frozen=True, eq=False)
@@ -184,16 +209,19 @@ class Job:
     imports: frozenset[str]
     """The top-level modules from elsewhere that its executors come from or import."""
     levels: list[list[str]] = field(default_factory=list)
-    """The roots of the chains. A chain reads only what those of earlier levels write."""
+    """The names of the chains. A chain reads only what those of earlier levels write."""
     shards: int = 1
     nodes: dict[str, Node] = field(default_factory=dict)
     """Each comes after those that it reads."""
     absences: dict[str, Absence] = field(default_factory=dict)
+    folds: dict[str, Fold] = field(default_factory=dict)
+    """With the timelines of totals. Each comes after those that it follows from."""
+    queries: dict[str, Callable[..., Any]] = field(default_factory=dict)
     receivers: dict[str, ReceiverSpec] = field(default_factory=dict)
     upstreams: dict[str, Upstream] = field(default_factory=dict)
     """Always with the nameless one."""
     fingerprints: dict[str, str] = field(default_factory=dict)
-    """A digest of the logic of each *part*: a chain, by its root, or WINDOWS."""
+    """A digest of the logic of each *part*: a chain, by its name, or WINDOWS."""
     format_1_logic: str = ""
     place: Path | None = None
     """If Python built it, where. Its `path` is then a temporary copy."""
@@ -203,7 +231,18 @@ class Job:
 
     @cached_property
     def inputs(self) -> dict[str, SourceSchema]:
-        return {name: source for name, source in self.sources.items() if not source.is_table}
+        return {n: s for n, s in self.sources.items() if not (s.is_table or s.is_history)}
+
+    @cached_property
+    def histories(self) -> dict[str, SourceSchema]:
+        """The sources of past versions, by the name of the source that has `history`."""
+        return {n: self.sources[history_of(n)] for n, s in self.inputs.items() if s.options.history}
+
+    @cached_property
+    def timed(self) -> dict[str, "Fold | Node | Absence"]:
+        """All that has timers, each after those that it follows from."""
+        waiting = {name: fold for name, fold in self.folds.items() if fold.wait is not None}
+        return {**waiting, **self.nodes, **self.absences}
 
     @cached_property
     def events(self) -> dict[str, SourceSchema]:
@@ -237,18 +276,20 @@ class Job:
     @cached_property
     def mirrored(self) -> set[str]:
         """Events that only variables read need no mirror."""
-        read = {read.source for chain in self.chains.values() for read in chain.reads}
-        return (self.sources.keys() - self.events.keys()) | self.chains.keys() | read
+        read = {source for chain in self.chains.values() for source in chain.sources}
+        return (self.sources.keys() - self.events.keys()) | read
 
     @property
     def is_timed(self) -> bool:
-        return bool(self.events or self.absences)
+        return bool(self.events or self.timed or self.histories)
 
     @property
     def is_flat(self) -> bool:
         """Each row follows from one root, and from the mirrors of captured sources."""
         is_grouped = any(table.group for table in self.tables.values())
-        return len(self.captured) == len(self.sources) and not (is_grouped or self.absences)
+        return len(self.captured) == len(self.sources) and not (
+            is_grouped or self.timed or self.folds
+        )
 
     @property
     def indexes(self) -> list[tuple[str, tuple[str, ...]]]:
@@ -256,6 +297,7 @@ class Job:
         reads = (read for chain in self.chains.values() for read in chain.reads)
         asked = {(read.source, read.fields) for read in reads if read.children}
         asked |= {(key.child, key.by) for key in self.foreign_keys}
+        asked |= {(h.name, self.sources[name].key.fields) for name, h in self.histories.items()}
         more = self.widening.indexes if self.widening else ()
         return sorted(asked.union(index for index in more if index[0] in self.sources))
 
@@ -267,10 +309,10 @@ class Job:
 
     def parts_reading(self, sources: Collection[str]) -> set[str]:
         """Name the chains whose rows follow from these sources, through any layers."""
-        changed, parts = set(sources), set()
+        changed, parts = {*sources, *map(history_of, sources)}, set()
         for chain in (self.chains[root] for level in self.levels for root in level):
             if chain.sources & changed:
-                parts.add(chain.root.name)
+                parts.add(chain.name)
                 changed.update(set(chain.tables) - self.inputs.keys())
         return parts
 
@@ -308,8 +350,16 @@ class Job:
 
     def horizon_of(self, node: Node, horizons: Mapping[str, int]) -> int:
         """Return the time up to which what a node stores may have expired."""
+        if self._reads_a_table(node):
+            return 0
         logs = [node] if isinstance(node, Log) else self.nodes.values()
-        return min(horizons.get(log.source.name, 0) for log in logs if isinstance(log, Log))
+        sources = (log.source for log in logs if isinstance(log, Log))
+        return min(horizons.get(source.name, 0) for source in sources if source.is_event)
+
+    def _reads_a_table(self, node: Node) -> bool:
+        if isinstance(node, Log):
+            return not node.source.is_event
+        return any(self._reads_a_table(self.nodes[name]) for name in dict(node.reads))
 
     def final_until(self, node: Node, horizons: Mapping[str, int]) -> int:
         """Return the last end that can no longer be worked out, since what it reads has expired."""

@@ -7,6 +7,8 @@ MAX_NESTING = 100
 MAX_GROUP_KEY_BYTES = 240  # escapes may double it in a row's key, beside the window's end
 MAX_PERIODS = 120
 """Windows that one event may lie in."""
+MAX_BASELINE = 400
+"""Windows in a moving mean."""
 MAX_BATCH_BYTES = 32 << 20
 """A batch ends early here, so that large records do not fill the memory."""
 

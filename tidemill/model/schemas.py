@@ -21,6 +21,18 @@ EVENT_ID = "event_id"
 """The field that an event with no `id` of its own gets: a hash of its content."""
 ENTRIES = "entries"
 """The field of a `newest` or `top` table that lists a key's records."""
+SINCE = "(since)"
+"""The field of a past version that says from when it held."""
+
+
+def history_of(name: str) -> str:
+    """Name a source's past versions, or a total's timeline. No job file can spell that."""
+    return f"{name}~history"
+
+
+def declared_name(name: str) -> str:
+    """Undo `history_of`."""
+    return name.partition("~")[0]
 
 
 class SourceSchema(Schema):
@@ -32,6 +44,7 @@ class SourceSchema(Schema):
 
     def __init__(self, name: str, spec: SourceSpec, table: "Table | None" = None) -> None:
         self.is_event, self.is_table = not spec.key, table is not None
+        self.is_history = SINCE in spec.fields
         self.declared = list(spec.fields)
         hashed = {EVENT_ID: "str"} if self.is_event and not spec.id else {}
         types = {n: _with_options(parse_type(t), spec) for n, t in (spec.fields | hashed).items()}
@@ -50,7 +63,7 @@ class SourceSchema(Schema):
         """The source of the events that its rows expire with."""
         if table and table.is_per_root:
             self.origin = table.root.origin
-        if self.is_event or table:
+        if self.is_event or self.is_history or table:
             self.unpack = self._tolerant(self.unpack)
         self.stored: SourceSchema = self
         self.view: SourceSchema = self
@@ -105,7 +118,7 @@ class SourceSchema(Schema):
         return arrived - time > self.options.lateness
 
     def _tolerant(self, unpack: Callable[[bytes], Record]) -> Callable[[bytes], Record]:
-        """An old event, or a table's row that awaits a rebuild, may be of an earlier release."""
+        """An old event or version, or a row that awaits a rebuild, may be an earlier release's."""
 
         def fitting(name: str, value: Any) -> Any:
             try:
@@ -180,12 +193,15 @@ class Table(Schema):
         time: str | None = None,
         expiry: Expiry | None = None,
         entry: Schema | None = None,
+        chain: str = "",
     ) -> None:
         if entry:
             fields = {field: entry.types[field] for field in key} | {ENTRIES: _entries(entry)}
         super().__init__(fields, key)
         self.name = name
         self.root = root
+        self.chain = chain or root.name
+        """The name of the chain that writes it, or that gathers what it is worked out from."""
         self.layout, self.salt = spec.layout, spec.salt
         self.sinks = {spec.redis: "redis"} if spec.redis else {}
         """Each URL that gets the rows as they are written, with the name of its connector."""

@@ -117,6 +117,9 @@ class SourceSpec(Options):
     arrived: str | None = Field(None, description="When the event reached the broker.")
     lateness: Span = Field(0, description="How long after its time an event may arrive.")
     keep: Period | None = Field(None, description="How long an event is kept; by default for ever.")
+    history: Period | Literal["forever"] | None = Field(
+        None, description="How long a row's past versions are kept for `as_of`, or `forever`."
+    )
     pairs: PairsSpec | None = Field(None, description="Each event is a line of names and values.")
     pattern: Pattern | None = Field(
         None, description="Each event is a line that matches this, with a named group per field."
@@ -228,6 +231,9 @@ class TotalSpec(Summing):
         None, description="A row for each such period, named in `start`: 1h, 1d, week or 3 months."
     )
     time: str | None = Field(None, description="What picks the period; by default the source's.")
+    checkpoint: Period = Field(
+        600_000, description="For `as_of`: how often the running total is stored, by default 10m."
+    )
 
 
 class WindowSpec(Summing):
@@ -236,7 +242,44 @@ class WindowSpec(Summing):
     split: dict[Name, ExpressionText] = Field(
         {}, max_length=1, description="A name for `by`, and the list that an event counts under."
     )
+    time: str | None = Field(None, description="Of a table: what picks a row's window.")
+    lateness: Span = Field(0, description="Of a table: how long after its end a window is judged.")
     keep: Period | None = Field(None, description="How long a row is kept; by default for ever.")
+
+
+class Folding(Stored):
+    source: str = Field(alias="from", description="The source or table whose records are folded.")
+    by: Names = Field([], description="The fields that have a state for each of their values.")
+    where: ExpressionText | None = Field(None, description="Which records count.")
+    time: str | None = Field(None, description="What orders them; by default the source's `time`.")
+    every: Calendar = Field(3_600_000, description="How often state is stored, by default 1h.")
+    timezone: Zone | None = Field(None, description="The zone whose clock the periods go by.")
+    wait: Span | None = Field(
+        None, description="Fold a period only this long after its end, and not as records come."
+    )
+
+
+class FoldSpec(Folding):
+    use: str = Field(description="MODULE:NAME, from (state, events) to (state, rows).")
+    every: Calendar = Field(description="The period whose events the function gets together.")
+    fields: Fields = Field(description="The columns of its rows, with their types.")
+    key: Names | None = Field(None, description="`by`, and then any further fields.")
+    params: dict[str, Any] = Field({}, description="The function's keyword-only arguments.")
+
+
+class SessionSpec(Folding):
+    gap: Period = Field(description="The longest pause within one session.")
+    values: dict[Name, str] = Field({"events": "count"}, description="Columns and aggregates.")
+
+
+class SequenceSpec(Folding):
+    first: ExpressionText = Field(description="True of an event that starts the sequence.")
+    then: ExpressionText = Field(description="True of one that completes it.")
+    within: Period = Field(description="The longest time between the two.")
+
+
+class QuerySpec(Options):
+    use: str = Field(description="MODULE:NAME, which takes the tables and the request's options.")
 
 
 class FormulaSpec(Stored):
@@ -328,7 +371,9 @@ class JobSpec(UpstreamSpec):
     tables: dict[Name, Any] = Field({}, description="The tables that chains write.")
     chains: dict[str, dict[Name, Any]] = Field({}, description="Named steps, by their root source.")
     totals: dict[Name, Any] = Field({}, description="Tables that sum a source or a table up.")
-    variables: dict[Name, Any] = Field({}, description="Windows over events, and formulas.")
+    folds: dict[Name, Any] = Field({}, description="Tables made from each key's events, in order.")
+    variables: dict[Name, Any] = Field({}, description="Windows, and formulas over them.")
     rules: dict[Name, Any] = Field({}, description="What raises an alert.")
     receivers: dict[Name, Any] = Field({}, description="Where rows and alerts are sent.")
+    queries: dict[Name, Any] = Field({}, description="Functions over the tables, for `serve`.")
     subchains: dict[Name, Any] = Field({}, description="Chains that serve as one step.")

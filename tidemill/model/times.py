@@ -52,3 +52,12 @@ AHEAD_MS = 300_000
 def is_future(time_ms: int) -> bool:
     """A record with such a time is kept, but the time moves no watermark and no horizon."""
     return time_ms > now_ms() + AHEAD_MS
+
+
+def time_key(time: int) -> bytes:
+    """Return eight bytes that sort as times do, those before 1970 too."""
+    return min(max(time + END_OF_TIME, 0), 2 * END_OF_TIME).to_bytes(8)
+
+
+def key_time(data: bytes) -> int:
+    return int.from_bytes(data) - END_OF_TIME

@@ -27,6 +27,13 @@ class Hop(NamedTuple):
 Way = tuple[Hop, ...]
 
 
+class At(NamedTuple):
+    """The values of a key, and the time in milliseconds as of which its row is wanted."""
+
+    values: tuple[Any, ...]
+    time: int
+
+
 @dataclass(frozen=True)
 class Read:
     """What a step asks of a source: the row that has a key, or all that have some values."""
@@ -40,6 +47,12 @@ class Read:
     """A change to what it read builds the root again."""
     way: Way | None = None
     """How to get from what it asked for to the roots. Without one, each build stores links."""
+    as_of: bool = False
+    """It asks with an `At`. Its links have the time, so a change builds only the later roots."""
+    timeline: str = ""
+    """If set, it asks this fold of the source, and not the source's rows."""
+    then: "Read | None" = None
+    """For children as of a time: how each child's own versions are read."""
 
     @property
     def needs_links(self) -> bool:

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 
-from tidemill.core.lookups import link_prefix
 from tidemill.model.job import Job
 from tidemill.state.mirror import Mirror
 from tidemill.state.rows import RowCodec
 from tidemill.state.state import State
+from tidemill.state.walks import link_prefix
 from tidemill.stores.memory import MemoryStore
 
 FAMILY = "{NAME => 'd', VERSIONS => 1, BLOOMFILTER => 'ROW'}"

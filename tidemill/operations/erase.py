@@ -128,10 +128,13 @@ class Erasure:
                     Change(source.name, row[MIRROR.key], stamp[STAMP.version], cells[stamp], "")
                 )
         writer.mirror.remove(source.name, rows, void, ticket)
-        if not source.is_event:
+        if not (source.is_event or source.is_history):
             writer.apply(again)
-        if source.name in state.job.chains:  # which no dump will find again, to remove their rows
-            writer.build_roots(source.name, {row[MIRROR.key]: "" for row in void if void[row]})
+        for chain in state.job.chains.values():
+            if (
+                chain.root.name == source.name
+            ):  # no dump will find these again, to remove their rows
+                writer.build_roots(chain.name, {row[MIRROR.key]: "" for row in void if void[row]})
         writer.finish()
         state.put(retire.without_fields(state.get(rows), source))
         now = state.get(rows)

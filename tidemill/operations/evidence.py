@@ -71,6 +71,8 @@ def _version(state: State, source: SourceSchema, version: bytes) -> str:
     _, position, run = split_version(version)
     if source.is_event and position[0] <= END_OF_TIME:
         return f"arrived {time_text(END_OF_TIME - position[0])}"
+    if source.is_history:
+        return "a past version"
     if source.name not in state.job.captured:
         return f"written {time_text(position[1])}"
     return "snapshot at " * (run <= TOOLS_SNAPSHOT) + state.job.upstream_of(

@@ -1,7 +1,8 @@
 """Why is this row as it is? Work it out again from the store, and show the working."""
 
 import zlib
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from itertools import islice
 from typing import Any, Literal
@@ -12,21 +13,26 @@ from tidemill.core.builder import Builder
 from tidemill.core.context import Context
 from tidemill.core.events import rules, windows
 from tidemill.core.events.absence import due
+from tidemill.core.folds import Folder
 from tidemill.core.trace import Tracer, plain
 from tidemill.jobfile.variables import ALERT_ID, END
 from tidemill.model.caveats import is_unfollowed
 from tidemill.model.errors import StepError
+from tidemill.model.folds import Fold
 from tidemill.model.job import Formula, Node, Rule, Window
 from tidemill.model.records import Record, pack
 from tidemill.model.schemas import Table
 from tidemill.model.settings import Tuning
-from tidemill.model.times import END_OF_TIME, now_ms, time_text, to_ms
+from tidemill.model.times import END_OF_TIME, key_time, now_ms, time_text, to_ms
 from tidemill.operations.evidence import Recording, SourceRow, source_rows
 from tidemill.state.fanouts import pending
+from tidemill.state.folds import Ledger
+from tidemill.state.layout import FOLD_EVENTS, MEMBER, PLACED, SUMMARY
+from tidemill.state.members import member_id
 from tidemill.state.rows import RowCodec
 from tidemill.state.state import State
 from tidemill.state.timers import Timers
-from tidemill.state.values import StepTrace, Trace
+from tidemill.state.values import Checkpoint, StepTrace, Trace
 from tidemill.state.watermarks import Watermarks
 from tidemill.stores import Cells
 
@@ -79,6 +85,7 @@ class _Working:
         self._table, self._key, self._values = table, key, table.key.decode(key)
         self._codec, self._view = RowCodec(table), self._state.view()
         self.found = Explanation(table.name, table.key.describe(key))
+        self._is_searched = False
         self.doubt = ""
         """Why the stored row may differ, and yet be as the job says."""
 
@@ -86,6 +93,8 @@ class _Working:
         """Return None if the row cannot be worked out."""
         if node := self._state.job.nodes.get(self._table.name):
             return self._of_node(node)
+        if fold := self._state.job.folds.get(self._table.name):
+            return self._of_fold(fold)
         if self._table.group:
             return self._of_group()
         if self._table.is_per_root:
@@ -118,27 +127,67 @@ class _Working:
         return dict(made)
 
     def _of_group(self) -> Cells | None:
-        table, state, group = self._table, self._state, self._table.group
+        table, group, members = self._table, self._table.group, {}
         assert group
-        chain, start = (
-            state.job.chains[table.root.name],
-            self._context.mirror.prefixes[table.root.name],
-        )
-        pages, members = state.pages(start), {}
-        for page in islice(pages, MAX_SCANNED // 1000):
-            for output in self._builder.compute(chain, page, self._view.floors, self._doubt_member):
-                for root, owned in output.owned.items() if output.table is table else ():
-                    if self._key in owned:
-                        members[root] = group.start(root, owned[self._key])
-        self._trace(list(members)[:MAX_TRACES])
-        shown = f"; the first {MAX_TRACES} are shown" * (len(members) > MAX_TRACES)
-        self._note(f"Rows of {table.root.name} that count in it: {len(members):,}{shown}.")
-        if next(pages, None):
-            return self._note(f"Only {MAX_SCANNED:,} were searched: `tidemill verify` checks all.")
+        for root, owned in self._search():
+            if self._key in owned:
+                members[root] = group.start(root, owned[self._key])
+        if not self._show_members(list(members)):
+            return None
         first_live = table.frozen_before(self._view.horizons)
         if first_live is not None and to_ms(self._values[-1]) < first_live:
             return self._note("The events of its period have expired, so it stays as it is.")
         return self._cells(group.finish(group.merge(list(members.values()))) if members else None)
+
+    def _of_fold(self, fold: Fold) -> Cells | None:
+        """Fold the key from its first event, without any checkpoint."""
+        key, ledger = pack(self._values[: len(fold.key.fields)]), Ledger(self._state, fold)
+        periods: dict[int, Cells] = defaultdict(dict)
+        roots = []
+        for root, owned in self._search():
+            for row, value in ((place[PLACED.row], owned[place]) for place in owned):
+                if row[FOLD_EVENTS.key] == key:
+                    periods[key_time(row[FOLD_EVENTS.period])][MEMBER.join(member_id(root), 0)] = (
+                        value
+                    )
+                    roots.append(root)
+        if not self._show_members(roots):
+            return None
+        head = ledger.heads([key]).get(key)
+        stop = fold.periods.start(head.first_marked) if head and head.marks else END_OF_TIME
+        if stop < END_OF_TIME:
+            self.doubt = f"Its events from {time_text(stop)} on have yet to be folded."
+        folder, checkpoint = Folder(self._context, fold), Checkpoint(ledger.logic)
+        row, cells, given = self._codec.key(self._key), Cells(), None
+        for start in sorted(start for start in periods if start < stop):
+            checkpoint = folder.advance(checkpoint, key, start, ledger.events(periods[start]))
+            cells, given = (
+                (checkpoint.rows[row], start) if row in checkpoint.rows else (cells, given)
+            )
+        if given is not None:
+            self._note(f"It was last given in the period from {time_text(given)}.")
+        if checkpoint.error:
+            self.found.verdict = "failed"
+            return self._note(f"Its key gives no more rows, because {checkpoint.error}")
+        return cells
+
+    def _search(self) -> Iterator[tuple[bytes, dict[bytes, Any]]]:
+        """Yield what each root gives the table. A member does not name its root."""
+        chain, floors = self._state.job.chains[self._table.chain], self._view.floors
+        pages = self._state.pages(self._context.mirror.prefixes[chain.root.name])
+        for page in islice(pages, MAX_SCANNED // 1000):
+            for output in self._builder.compute(chain, page, floors, self._doubt_member):
+                yield from output.owned.items() if output.table is self._table else ()
+        self._is_searched = not next(pages, None)
+
+    def _show_members(self, roots: list[bytes]) -> bool:
+        """Say if these are all of them."""
+        self._trace(roots[:MAX_TRACES])
+        shown = f"; the first {MAX_TRACES} are shown" * (len(roots) > MAX_TRACES)
+        self._note(f"Rows of {self._table.root.name} that count in it: {len(roots):,}{shown}.")
+        if not self._is_searched:
+            self._note(f"Only {MAX_SCANNED:,} were searched: `tidemill verify` checks all.")
+        return self._is_searched
 
     def _of_node(self, node: Node) -> Cells | None:
         context, key, end = self._context, pack(self._values[:-1]), self._values[-1]
@@ -147,7 +196,9 @@ class _Working:
             grid = "is a multiple of" if node.periods.is_plain else "comes every"
             self._note(f"No window ends then: {END} {grid} {node.periods}.")
             return {}
-        if isinstance(node, Window):
+        if isinstance(node, Window) and not node.log.source.is_event:
+            record = self._of_rows(node, key, end)
+        elif isinstance(node, Window):
             self._show_events(node, key, end)
             record = windows.window_results(context, node, shard, [end])[end].get(key)
         elif isinstance(node, Formula):
@@ -166,6 +217,19 @@ class _Working:
         if end - reach < max(self._view.horizons.values(), default=0):
             return self._note("What it was worked out from may have expired.")
         return self._cells(record)
+
+    def _of_rows(self, node: Window, key: bytes, end: int) -> Record | None:
+        start, members = node.periods.shift(end, -node.size), {}
+        unpack = msgspec.msgpack.Decoder(tuple[list[bytes], node.values.summary]).decode  # type: ignore[name-defined]
+        for root, owned in self._search():
+            for place, value in owned.items():
+                keys, summary = unpack(value[SUMMARY.packed])
+                if key in keys and start <= key_time(place[PLACED.time]) < end:
+                    members[root] = summary
+        if not self._show_members(list(members)):
+            shard = zlib.crc32(key) % self._state.job.shards
+            return windows.window_results(self._context, node, shard, [end])[end].get(key)
+        return node.values.finish(node.values.merge(list(members.values()))) if members else None
 
     def _show_events(self, node: Window, key: bytes, end: int) -> None:
         source, events = node.log.source, windows.window_events(self._state, node, key, end)
@@ -192,7 +256,7 @@ class _Working:
 
     def _trace(self, roots: list[bytes]) -> tuple[Tracer, dict[bytes, dict[bytes, Any]]]:
         """Build these roots, and keep their traces and all that they read."""
-        chain = self._state.job.chains[self._table.root.name]
+        chain = self._state.job.chains[self._table.chain]
         if loose := [step.name for step in chain.steps if is_unfollowed(step)]:
             self.doubt = f"Step {loose[0]!r} read a row as it was then, which may have changed."
         tracer = Tracer(chain, roots)

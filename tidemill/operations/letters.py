@@ -21,10 +21,13 @@ from tidemill.model.errors import InputError, ReceiverError, StoreError, Tidemil
 from tidemill.model.job import Job
 from tidemill.model.records import pack
 from tidemill.model.settings import Tuning
+from tidemill.model.times import now_ms
+from tidemill.state.folds import Ledger
 from tidemill.state.heartbeat import peers
 from tidemill.state.letters import DeadLetters
 from tidemill.state.state import State
 from tidemill.state.values import (
+    FoldLetter,
     GroupLetter,
     Letter,
     MessageLetter,
@@ -33,6 +36,7 @@ from tidemill.state.values import (
     RootLetter,
     SendLetter,
 )
+from tidemill.state.watermarks import Watermarks
 
 
 def describe(letter: Letter) -> dict[str, Any]:
@@ -103,6 +107,11 @@ def _replay(writer: Writer, letter: Letter, fixed: bytes | None) -> None:
             with closing(Delivery(writer.context, route)) as delivery:
                 for reason in delivery.send([letter.row], by_force=True).values():
                     raise TidemillError(f"{route.receiver} rejects it still: {reason}")
+        case FoldLetter():
+            if fold := job.folds.get(letter.table):
+                Ledger(writer.state, fold).mark({letter.key: letter.start})
+                for folded in writer.fold(fold.name, [letter.key], _reached(writer.state)):
+                    writer.propagate(folded)
         case GroupLetter() if letter.table in job.nodes:
             *key, end = job.tables[letter.table].key.decode(letter.key)
             Firing(writer).fire_one(letter.table, zlib.crc32(pack(key)) % job.shards, end)
@@ -110,6 +119,11 @@ def _replay(writer: Writer, letter: Letter, fixed: bytes | None) -> None:
             table = job.tables[letter.table]
             made = regroup(writer.context, table, {letter.key: {}}, writer.state.view())
             writer.propagate(writer.write(table, *made))
+
+
+def _reached(state: State) -> int:
+    slowest = Watermarks(state).slowest()
+    return slowest.time if slowest else now_ms()
 
 
 def _record(job: Job, letter: RecordLetter, data: bytes) -> Change:

@@ -107,6 +107,8 @@ class Planning:
         live, needs = self.driver.state, needed.needs
         direct = [part for part in needed.parts if not needs.others and self._is_direct(part)]
         others = [t for part in needed.parts if part not in direct for t in self._tables_of(part)]
+        if any(name in live.job.nodes for name in others):  # a window's rules follow from it
+            others = list(dict.fromkeys([*others, *self._tables_of(WINDOWS)]))
         if needs.others:  # only a snapshot's events can tell which of them are late
             written = {name for part in needed.parts for name in self._tables_of(part)}
             others += (name for name in live.job.tables if name not in written)
@@ -134,6 +136,8 @@ class Planning:
         state, job = self.driver.state, self.driver.state.job
         if part == WINDOWS or not job.chains[part].sources <= job.inputs.keys():
             return False
+        if job.chains[part].own_name or any(read.as_of for read in job.chains[part].reads):
+            return False
         shapes = state.release().shapes
         return not any(
             job.tables[name].group
@@ -145,11 +149,8 @@ class Planning:
 
     def _tables_of(self, part: str) -> list[str]:
         job = self.driver.state.job
-        return (
-            [n for n in job.nodes if n in job.tables]
-            if part == WINDOWS
-            else job.chains[part].tables
-        )
+        names = job.nodes if part == WINDOWS else job.chains[part].tables
+        return [name for name in names if name in job.tables]
 
     def _load(self, scratch: State, names: list[str]) -> None:
         if not names:
@@ -157,7 +158,8 @@ class Planning:
         with open_origins(self.driver, self.input, self.as_of, names) as origins:
             loads = []
             for origin in origins:
-                for part in origin.take(None, unless_given=(0, 0, 1)).parts:
+                parts = origin.take(None, unless_given=(0, 0, 1)).parts
+                for part in (part for part in parts if part.source):
                     source = scratch.job.sources[part.source]
                     version = origin.upstream.version(source, (0, 0, 1), AFTER_EVERY_RUN)
                     loads.append(Load(part, STAMP.join(0, version)))
@@ -224,10 +226,11 @@ class Planning:
         if needed.is_new:
             yield "switch the workers to this version"
         for part in needed.parts:
-            what = ", ".join(self._tables_of(part)) or "the windows"
-            yield f"rebuild {what}" + (
-                "" if part == WINDOWS else f" from {part}: {self._size(part)}"
-            )
+            if part == WINDOWS:
+                yield f"rebuild {', '.join(self._tables_of(part)) or 'the windows'}"
+            else:
+                what, root = ", ".join(job.chains[part].tables), job.chains[part].root.name
+                yield f"rebuild {what} from {root}: {self._size(root)}"
         fills = self.driver.state.release().fills
         yield from (f"fill the receiver {n}" for n, r in job.routes.items() if r.id not in fills)
 

@@ -28,7 +28,7 @@ from tidemill.state.layout import MIRROR, THRESHOLD, TICKETED, WINDOW
 from tidemill.state.letters import DeadLetters
 from tidemill.state.rows import RowCodec
 from tidemill.state.state import State
-from tidemill.state.timers import oldest_timer
+from tidemill.state.timers import Timers, oldest_timer
 from tidemill.state.values import Difference
 from tidemill.stores import Cells, open_store
 
@@ -72,12 +72,15 @@ class ScratchRun:
     ) -> None:
         self._driver, self.fresh, self._input, self._as_of = driver, fresh, input, as_of
         self._there, self._final = there, END_OF_TIME
+        self._awaited: set[str] = set()
+        """The tables that follow from a fold which the stream has yet to take up to now."""
         self.counts: Counter[str] = Counter()
 
     def run(self, error_budget: int = 0) -> None:
         """Make the scratch store's tables what the live ones should be."""
         live, job = self._driver.state, self._driver.state.job
         lateness = max(source.options.lateness for source in job.inputs.values())
+        lateness = max([lateness, *(node.lateness for node in job.nodes.values())])
         # The stream has yet to fire these, or the replay may not get to them.
         self._final = (
             min(self._final, oldest_timer(live) or END_OF_TIME, now_ms() - lateness) - 1000
@@ -100,16 +103,29 @@ class ScratchRun:
         else:
             self._copy_inputs()
             passes.rebuild(driver, passes.NO_FLAGS)  # which would drop what was taken as it stands
+        self._awaited = self._awaited_tables()
+
+    def _awaited_tables(self) -> set[str]:
+        """A fold that waits has come equally far in both stores only if neither has a timer due."""
+        live, job = self._driver.state, self._driver.state.job
+        behind = {
+            name
+            for name in job.folds.keys() & job.timed.keys()
+            for state in (live, self.fresh)
+            if (Timers(state, name).first() or END_OF_TIME) <= now_ms()
+        }
+        return behind.union(*(job.chains[part].tables for part in job.parts_reading(behind)))
 
     def _copy_inputs(self) -> None:
         """What has expired cannot be worked out again, so what came of it is taken as it stands."""
         live, fresh = self._driver.state, self.fresh
         horizons = live.release().horizons
-        names = live.job.sources if horizons else live.job.inputs
+        names = [name for name, each in live.job.sources.items() if horizons or not each.is_table]
         copy_mirrors(live, fresh, [name for name in names if name not in self._there])
         for name, node in live.job.nodes.items():
             if isinstance(node, Log):
-                self._copy(WINDOW.join(name))
+                if node.source.is_event:  # that of a table is gathered again
+                    self._copy(WINDOW.join(name))
             elif horizons:
                 self._copy(
                     WINDOW.join(name), lambda cells: {TICKETED.join(b"", 0): cells[max(cells)]}
@@ -149,7 +165,8 @@ class ScratchRun:
         horizons_of_extra = {} if self._input else release.final
         for each in differences(table, expected, stored, keys):
             cells = expected.get(each.row) or stored[each.row]
-            if END in table.types and _time(table, cells, END) >= self._final:
+            is_open = END in table.types and _time(table, cells, END) >= self._final
+            if is_open or table.name in self._awaited:
                 self.counts["in flight"] += 1
             elif not self._is_past(
                 table, cells, horizons_of_extra if each.kind == "extra" else horizons

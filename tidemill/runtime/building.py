@@ -11,11 +11,12 @@ from msgspec.structs import replace
 
 from tidemill.core.events import expiry
 from tidemill.core.events.intake import keeps
-from tidemill.model.job import WINDOWS, Chain
+from tidemill.model.job import WINDOWS, Chain, Formula
 from tidemill.model.schemas import Table
 from tidemill.runtime.dump import Dump
 from tidemill.runtime.tasks import mend
 from tidemill.runtime.tasks.events import Expire, Fire, Redo
+from tidemill.runtime.tasks.folds import ClearGathered, FoldKeys, SweepFold
 from tidemill.runtime.tasks.ranges import Build, row_ranges
 from tidemill.runtime.tasks.task import Task
 from tidemill.state.layout import DOUBT, FORMAT_1_LINK, JOB, KEY_INDEX, LINK
@@ -33,22 +34,28 @@ def build(dump: Dump, release: Release, mends: bool, loaded: Collection[str] = (
     if refills:
         _fill_key_indexes(dump, [job.chains[root] for root in parts & job.chains.keys()])
     for level in job.levels:
-        roots = [root for root in level if root in parts]
-        chains = [job.chains[root] for root in roots]
+        chains = [job.chains[name] for name in level if name in parts]
+        sources = {name for chain in chains for name in chain.sources}
         if mends:
-            read = {read.source for chain in chains for read in chain.reads}
-            _mend_sources(dump, sorted({*roots, *read} - mended), release.build_ticket)
-            mended |= {*roots, *read}
-        counts += dump.do(
-            "build", [Build(root, *e) for root in roots for e in dump.driver.ranges(root)]
-        )
+            _mend_sources(dump, sorted(sources - mended), release.build_ticket)
+            mended |= sources
+        ranges = dump.driver.ranges
+        counts += dump.do("build", [Build(c.name, *e) for c in chains for e in ranges(c.root.name)])
         if mends:
             _mend_tables(dump, chains, release)
+        counts += _fold(dump, [name for c in chains for name in c.tables if name in job.folds])
+        if mends:
+            swept = (name for c in chains for name in c.tables if name in job.tables)
+            dump.do("mend", [SweepFold(n, release.build_ticket) for n in swept if n in job.folds])
     redoes = bool(job.nodes) and WINDOWS in parts
-    has_waits = any(rule.chain.root.name in parts for rule in job.absences.values())
-    shards = range(job.shards if redoes or has_waits else 0)
+    has_timers = any(job.tables[name].chain in parts for name in job.timed if name in job.tables)
+    shards = range(job.shards if redoes or has_timers else 0)
     counts += dump.do("windows", [Redo(shard, mends) for shard in shards if redoes])
-    counts += dump.do("windows", [Fire(shard) for shard in shards])
+    # What reads all keys needs another pass, once every shard has been through the one before.
+    formulas = (node for node in job.nodes.values() if isinstance(node, Formula))
+    wide = sum(any(r.is_across_keys for r in each.references.values()) for each in formulas)
+    for turn in range(1 + wide):
+        counts += dump.do("windows", [Fire(shard, turn) for shard in shards])
     if mends and WINDOWS in parts:
         windowed = [name for name in job.nodes if name in job.tables]
         dump.do("mend", [mend.SweepWindows(name, release.build_ticket) for name in windowed])
@@ -61,6 +68,14 @@ def build(dump: Dump, release: Release, mends: bool, loaded: Collection[str] = (
     if mends:
         _end_doubt(dump, release.build_ticket)
     return counts + _expire(dump) if keeps(job) else counts
+
+
+def _fold(dump: Dump, names: Iterable[str], propagates: bool = False) -> Counter[str]:
+    job, tasks = dump.state.job, list[Task]()
+    for name in names:
+        parts = job.shards if job.folds[name].key.fields else 1
+        tasks += (FoldKeys(name, part, parts, propagates) for part in range(parts))
+    return dump.do("fold", tasks)
 
 
 def _fill_key_indexes(dump: Dump, chains: Iterable[Chain]) -> None:
@@ -98,12 +113,16 @@ def fill_indexes(dump: Dump, names: Iterable[str]) -> None:
     dump.do("mend", tasks)
 
 
-def _mend_tables(dump: Dump, chains: Iterable[Chain], release: Release) -> None:
-    written = {step.table for chain in chains for step in chain.steps}
-    tables = [table for name, table in dump.state.job.tables.items() if name in written]
-    groups, since = [table.name for table in tables if table.group], release.build_ticket
-    dump.do("mend", [mend.ClearMembers(name, since) for name in groups])
-    dump.update(lambda r: replace(r, unready=[name for name in r.unready if name not in groups]))
+def _mend_tables(dump: Dump, chains: Collection[Chain], release: Release) -> None:
+    job, since = dump.state.job, release.build_ticket
+    gathered = {name: chain.name for chain in chains if chain.own_name for name in chain.tables}
+    written = {name for chain in chains for name in chain.tables} - gathered.keys()
+    tables = [table for name, table in job.tables.items() if name in written]
+    groups = [table.name for table in tables if table.group]
+    clears: list[Task] = [mend.ClearMembers(name, since) for name in groups]
+    dump.do("mend", clears + [ClearGathered(name, since, by) for name, by in gathered.items()])
+    ready = {*groups, *gathered}
+    dump.update(lambda r: replace(r, unready=[name for name in r.unready if name not in ready]))
     dump.do("mend", [task for table in tables for task in _sweeps(dump, table, release)])
 
 
@@ -132,5 +151,6 @@ def _expire(dump: Dump) -> Counter[str]:
     horizons = expiry.advance(state, limit, for_run=dump.run)
     for name in (each.name for each in expiry.expiring(job) if each.name in horizons):
         counts += dump.do("expire", [Expire(name, *edges) for edges in dump.driver.ranges(name)])
+    counts += _fold(dump, job.folds if horizons else (), propagates=True)
     tables = [name for name in job.tables if f"table {name}" in horizons]
     return counts + dump.do("expire", list(map(Expire, tables)))

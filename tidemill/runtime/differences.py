@@ -78,7 +78,7 @@ class Differences(Full):
             self._at[name] = STAMP.join(self._before.generation, version)
 
     def run(self) -> Counter[str]:
-        if self._archive or (self._polled and not self._flags.only):
+        if self._archive or self._changes or (self._polled and not self._flags.only):
             raise NeedsAll("an archive and a poll are always read whole")
         self._check_positions()
         try:

@@ -24,14 +24,15 @@ from tidemill.runtime.naming import Given
 from tidemill.runtime.snapshots import Live, Origin, check_shards
 from tidemill.runtime.stream.polls import Poller
 from tidemill.runtime.tasks.events import Replay, Survey
+from tidemill.runtime.tasks.history import AddCurrent, EndMissing, ReplayChanges
 from tidemill.runtime.tasks.load import Compare, Load, has_each_key_once
 from tidemill.runtime.tasks.mend import SweepIndex
 from tidemill.runtime.tasks.ranges import Complete, Count, Prune, Recascade, is_replaced
 from tidemill.state import batches, drifts, fences, releases
 from tidemill.state.keys import after
-from tidemill.state.layout import DOUBT, MIRROR, POSITION, STAMP
+from tidemill.state.layout import DOUBT, INDEX, MIRROR, POSITION, STAMP
 from tidemill.state.letters import DeadLetters
-from tidemill.state.needs import Needs, has_source, new_fields, of_epoch
+from tidemill.state.needs import Needs, has_source, new_fields, of_epoch, of_history
 from tidemill.state.state import State
 from tidemill.state.values import RecordLetter, Release, SnapshotMark
 
@@ -75,6 +76,7 @@ class Full:
         self._taken = {name: origin.take(dump.run) for name, origin in self._origins.items()}
         parts = [part for taken in self._taken.values() for part in taken.parts]
         self._archive = [p for p in parts if isinstance(p, Part) and p.source in self._job.events]
+        self._changes = [part for part in parts if isinstance(part, Part) and not part.source]
         self._parts = [part for part in parts if part.source in self._job.captured]
         self._polled = [source for source in self._job.inputs.values() if source.options.poll]
 
@@ -98,6 +100,7 @@ class Full:
         dump.take_effect(lambda stored: self._following(stored, generation, stamps, marks, revives))
 
         counts += dump.do("replay", [Replay(part) for part in self._archive]) + self._poll()
+        counts += self._rebuild_histories()
         holds = self._state.ours.holds
         release = dump.update(lambda ours: replace(ours, holds=holds, is_replaying=False))
         recascade(dump)
@@ -106,6 +109,17 @@ class Full:
         counts += building.build(dump, release, mends, loaded=whole)
         batches.forget(self._state, lost)
         return self._prune(stamps, counts)
+
+    def _rebuild_histories(self) -> Counter[str]:
+        dump, loaded = self._dump, {source.name for source, _ in self._loaded.values()}
+        counts = dump.do("history", [ReplayChanges(part) for part in self._changes])
+        kept = {name: past.name for name, past in self._job.histories.items() if name in loaded}
+        ranges = dump.driver.ranges
+        dump.do("history", [AddCurrent(name, *edges) for name in kept for edges in ranges(name)])
+        by_key = {n: INDEX.join((kept[n], *self._job.sources[n].key.fields)) for n in kept}
+        ends = [EndMissing(n, *e, dump.started) for n in kept for e in ranges(kept[n], by_key[n])]
+        dump.do("history", ends)
+        return counts
 
     def _stamps(self, generation: int) -> dict[str, bytes]:
         run, taken = self._dump.run, self._taken
@@ -180,7 +194,9 @@ class Full:
         parts = [part for part in self._archive if self._dump.before or part.source in manifest]
         counts = self._dump.do("survey", [Survey(p, horizons.get(p.source, 0)) for p in parts])
         guards.check_counts(archived, counts, manifest, allow_deletes=True)
-        return bool(counts["too old"]) or any(map(is_future, horizons.values()))
+        histories = (of_history(self._job.inputs[name]) for name in self._job.histories)
+        is_new_history = bool(before.horizons) and any(h not in before.holds for h in histories)
+        return bool(counts["too old"]) or is_new_history or any(map(is_future, horizons.values()))
 
     def _load(self, stamps: dict[str, bytes]) -> Counter[str]:
         dump, job, rewinds = self._dump, self._job, self._flags.rewind
@@ -237,7 +253,7 @@ class Full:
         self._check_floors()  # a truncate may have come since
         names = {source.name for source, _ in self._loaded.values()}
         release = fences.without(releases.following(stored, ours, generation), names)
-        is_replaying = bool(self._archive or self._polled)
+        is_replaying = bool(self._archive or self._polled or self._job.histories)
         return replace(
             releases.without_horizons(release) if revives else release,
             # Workers wait until the mirrors hold all that they read.
@@ -328,6 +344,7 @@ class Reload(Full):
             )
 
         release = dump.take_effect(following, self._job.parts_reading(only))
+        counts += self._rebuild_histories()
         recascade(dump)
         counts += building.build(dump, release, release.is_stale, loaded=only)
         return self._prune(stamps, counts)

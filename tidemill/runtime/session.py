@@ -17,7 +17,7 @@ from tidemill.model.job import Job
 from tidemill.model.settings import Tuning
 from tidemill.runtime.stream.reader import Reader
 from tidemill.runtime.stream.readers import Readers
-from tidemill.runtime.tasks import differences, export, mend, sending
+from tidemill.runtime.tasks import differences, export, folds, history, mend, sending
 from tidemill.runtime.tasks.checks import CheckRoots, CheckRows
 from tidemill.runtime.tasks.events import Expire, Fire, Redo, Replay, Survey
 from tidemill.runtime.tasks.load import Compare, Load
@@ -38,7 +38,8 @@ QUIET_COLLECTIONS_S = {2: 60, 1: 2}
 """By Python's generation, how often a stream collects it between small batches."""
 
 Loading = Survey | Load | Compare | Count | Complete | Replay
-Building = Build | Redo | Fire | Expire | Prune | Recascade
+Remembering = history.ReplayChanges | history.AddCurrent | history.EndMissing
+Building = Build | folds.FoldKeys | Redo | Fire | Expire | Prune | Recascade
 Differing = (
     differences.Stage
     | differences.Differ
@@ -57,11 +58,14 @@ Mending = (
     | mend.FillGroups
     | mend.SweepWindows
     | mend.SweepLate
+    | folds.ClearGathered
+    | folds.SweepFold
 )
 Sending = sending.SweepReceiver | sending.SendRange | sending.SendOutbox | sending.FillReplica
 Exporting = export.MeasureDecimals | export.Export
 _decode_task = msgspec.json.Decoder(
     Loading
+    | Remembering
     | Building
     | Differing
     | Mending

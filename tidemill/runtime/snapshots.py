@@ -225,7 +225,8 @@ def _origin(
         for counts in write_snapshot(job, source, Path(copy), only) if source else ():
             driver.show("copy", counts, None)
             _check_stop(driver)
-    snapshot = Snapshot(job, folder or copy, name, has_events and (bool(folder) or not name), only)
+    has_events = has_events and (bool(folder) or not name)
+    snapshot = Snapshot(job, folder or copy, name, has_events, only, has_changes=bool(folder))
     return Files(driver, job.upstreams[name], snapshot, as_of, is_copy=not folder)
 
 

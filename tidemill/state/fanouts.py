@@ -14,7 +14,7 @@ import msgspec
 
 from tidemill.model.records import pack
 from tidemill.state.heartbeat import peers
-from tidemill.state.layout import FANOUT, OWED
+from tidemill.state.layout import FANOUT, OWED, TIMED_ROOT
 from tidemill.state.mirror import Mirror
 from tidemill.state.state import State
 from tidemill.state.values import FanOut
@@ -58,9 +58,10 @@ class FanOuts:
     def add(self, source: str, detours: Iterable[Detour], since_ns: bytes = b"") -> None:
         """Leave sets for later. Those that a fan-out comes to have been owed since it was."""
         name, rows = OWED.join(since_ns or time.time_ns(), os.urandom(8)), {}
-        for set_key, way, place in detours:
-            owed = FanOut(source, place, b"", self._worker.encode(), time.time(), [], set_key, way)
-            walk = hashlib.sha256(pack((source, set_key, way))).digest()[:16]
+        for set_key, way, place, since in detours:
+            owner, now = self._worker.encode(), time.time()
+            owed = FanOut(source, place, b"", owner, now, [], set_key, way, since)
+            walk = hashlib.sha256(pack((source, set_key, way)) + since).digest()[:16]
             rows[FANOUT.join(walk)] = {name: FANOUT.cell.encode(owed)}
         if rows:
             self._state.put(rows)
@@ -99,11 +100,13 @@ class FanOuts:
         if not current.cursor:
             # A new name, or another worker's cursor could stand for changes that it came before.
             done, name = list(owed), OWED.join(name[OWED.since_ns], os.urandom(8))
-        found = read_sets(state, [current.set_key or row[FANOUT.walk]], rows, current.cursor)
+        set_key, after = current.set_key or row[FANOUT.walk], current.cursor or current.since
+        found = read_sets(state, [set_key], rows, after)
         keys = current.roots or [key for _, members in found for key in members]
         if current.source in state.job.chains:
             walk, cause = Walk(state, self._mirror, rows), Cause(b"", current.place)
-            roots = dict(walk.from_keys(dict.fromkeys(keys, cause), current.way))
+            bare = [key[TIMED_ROOT.root] for key in keys] if current.since else keys
+            roots = dict(walk.from_keys(dict.fromkeys(bare, cause), current.way))
             self.add(current.source, walk.left_out, name[OWED.since_ns])
             self._build(current.source, roots)
         if current.roots or len(keys) < rows:

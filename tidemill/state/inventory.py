@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from urllib.parse import urlsplit
 
 from tidemill.model.job import Job
+from tidemill.model.schemas import declared_name
 from tidemill.state import layout
 from tidemill.state.values import Release
 
@@ -16,8 +17,15 @@ def of(job: Job) -> dict[str, list[bytes]]:
     found = {f"{TABLE} {name}": of_table(name) for name in job.tables}
     for name, source in job.sources.items():
         kind = "copy of table" if source.is_table else SOURCE
+        if source.is_history:
+            found[f"history of {declared_name(name)}"] = [layout.MIRROR.join(name)]
+            continue
         found[f"{kind} {name}"] = [layout.MIRROR.join(name)]
         found |= {f"{FIELD} {name}.{field}": [] for field in source.types if not source.is_table}
+    for name, fold in job.folds.items():
+        spaces = layout.FOLD_HEAD, layout.FOLD_BLOCK, layout.FOLD_EVENTS, layout.CHECKPOINT
+        starts = [space.join(fold.place) for space in (*spaces, layout.GIVEN)]
+        found[f"checkpoints of {fold.place}"] = [*starts, layout.CLAIM.join(name)]
     for name, fields in job.indexes:
         starts = [space.join((name, *fields)) for space in (layout.INDEX, layout.CASCADE)]
         found[f"index of {name} by {', '.join(fields)}"] = starts
@@ -54,7 +62,9 @@ def retired(release: Release, ours: Release) -> dict[str, list[bytes]]:
 
 def subject(what: str) -> str:
     """Return the table, source or SOURCE.FIELD that an entry is about."""
-    found = re.match(r"(?:copy of table|(?:index|log|receiver) of|\w+) (\S+)", what)
+    found = re.match(
+        r"(?:copy of table|(?:index|log|receiver|history|checkpoints) of|\w+) ([^\s~]+)", what
+    )
     return found[1] if found else what
 
 

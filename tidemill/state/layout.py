@@ -12,6 +12,7 @@ from tidemill.state.values import (
     LETTERS,
     Alert,
     Call,
+    Checkpoint,
     Difference,
     Drift,
     DumpNote,
@@ -67,8 +68,16 @@ NODE = Parts(table=1 + HASH, period=8, key_hash=16, digits=REST)
 """The key of a `GROUP` row. Each digit leads one level down from the top of the group's tree."""
 SPLIT = b"split"
 """Marks a node whose members have moved to its children."""
+BLOCK_CELL = Keyspace[bytes](b"b", time=8)
+"""Names a block of a fold's periods. All of a fold's times count from 8,030 years before 1970."""
+MARK = Keyspace[bytes](b"d", time=8, nonce=8)
+"""Says that a key's events have changed at this time, and have yet to be folded."""
+PLACED = Parts(row=REST, time=8)
+"""What a root claims in a fold, or in a window over a table: the row of its `MEMBER`."""
+TIMED_ROOT = Parts(time=8, root=REST)
+"""A member of a `LINK` of a read with `as_of`."""
 TIMER_CELL = Parts(shard=1, root=REST)
-"""Names a timer's cell. Only a rule on absence has a root."""
+"""Names a timer's cell. A rule on absence has a root there, and a fold a key."""
 OWED = Parts(since_ns=8, nonce=8)
 """Names a fan-out, or a key in an outbox, by the time of the oldest change that it serves."""
 DATED = Parts(end=8, row=REST)
@@ -91,7 +100,19 @@ CLAIM = Keyspace[bytes](b"o", table=HASH, root=REST)
 GROUP = Keyspace[bytes](b"g", table=HASH, node=REST)
 """`MEMBER`, `BRANCH` and `SPLIT` cells, for each `NODE`."""
 WINDOW = Keyspace(b"w", Cell(b"e", bytes), name=HASH, shard=1, end=8, chunk=REST)
-"""With a chunk, some packed events of one period. Without, `TICKETED` results of one window."""
+"""With a chunk, some packed events of one period. Without, `TICKETED` results of one window.
+The chunk of a window over a table is one byte, and has a `MEMBER` cell for each of its rows.
+"""
+FOLD_HEAD = Keyspace[bytes](b"F", fold=HASH, shard=1, key=REST)
+"""An empty `BLOCK_CELL` for each block of periods that a fold's key has events in, and `MARK`s."""
+FOLD_BLOCK = Keyspace[bytes](b"B", fold=HASH, key=REST, period=8)
+"""An empty cell for the start (8) of each such period in the block."""
+FOLD_EVENTS = Keyspace[bytes](b"E", fold=HASH, key=REST, period=8)
+"""A `MEMBER` cell for each event of one period: a `SUMMARY`, or nothing once it has gone."""
+CHECKPOINT = Keyspace(b"K", Cell(b"", Checkpoint, msgspec.msgpack), fold=HASH, key=REST, period=8)
+"""`TICKETED` cells, which are also the claims on the rows that they list."""
+GIVEN = Keyspace[bytes](b"G", fold=HASH, row_hash=16, before=8)
+"""An empty cell for each period that has given this row. The latest period comes first."""
 TIMER = Keyspace[bytes](b"t", name=HASH, due=8, quiet_until=8, nonce=8)
 """An empty cell for each `TIMER_CELL` that is due then."""
 THRESHOLD = Keyspace[bytes](b"h", rule=HASH, key=REST)

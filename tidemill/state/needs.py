@@ -31,7 +31,9 @@ def holds(job: Job) -> list[str]:
     found += (need for source in job.inputs.values() for need in _of_source(job, source))
     found += (_of_index(index) for index in job.indexes if index[0] in job.inputs)
     found += map(_of_foreign_key, job.foreign_keys)
-    return found + [node.name for node in job.nodes.values() if isinstance(node, Log)]
+    found += (of_history(job.inputs[name]) for name in job.histories)
+    logs = (node for node in job.nodes.values() if isinstance(node, Log))
+    return found + [log.name for log in logs if log.source.is_event]
 
 
 def lacking(held: Sequence[str], needed: Sequence[str]) -> list[str]:
@@ -75,6 +77,12 @@ def new_fields(stored: Release, source: SourceSchema) -> list[str]:
 
 def of_epoch(upstream: Upstream) -> str:
     return f"epoch {upstream.epoch} of {upstream.name}"
+
+
+def of_history(source: SourceSchema) -> str:
+    kept, fields = source.options.history, ", ".join(source.types)
+    span = f"for {span_text(kept)}" if isinstance(kept, int) else "for ever"
+    return f"the history of {source.name} ({fields}) by {source.options.time}, {span}"
 
 
 def some(needs: Sequence[str]) -> str:

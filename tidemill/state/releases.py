@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from tidemill.model.errors import NeedsDump, TidemillError
+from tidemill.model.folds import Fold
 from tidemill.model.job import Job
 from tidemill.model.records import pack
 from tidemill.model.schemas import Table
@@ -23,7 +24,7 @@ KEEP_MAY_FALL_BY = 100
 
 def first(job: Job) -> Release:
     """Return the release that this job would have in an empty store."""
-    shapes = {name: shape(table) for name, table in job.tables.items()}
+    shapes = {name: shape(table, job.folds.get(name)) for name, table in job.tables.items()}
     keeps = {name: source.options.keep or END_OF_TIME for name, source in job.events.items()}
     epochs = {name: upstream.epoch for name, upstream in job.upstreams.items() if name}
     release = Release(job.logic, job.epoch, needs.holds(job), _keys(job), shapes=shapes)
@@ -144,9 +145,9 @@ def is_new_log(stored: Release, upstream: Upstream) -> bool:
     return upstream.epoch != (stored.epochs.get(upstream.name) if upstream.name else stored.epoch)
 
 
-def shape(table: Table) -> Shape:
+def shape(table: Table, fold: Fold | None = None) -> Shape:
     fields = {name: kind.name for name, kind in (table.entry or table).types.items()}
-    group = b""
+    group = hashlib.sha256(fold.tag + fold.place.encode()).digest()[:8] if fold else b""
     if table.group:
         # The types of what it sums decide what its members hold, as much as its definition does.
         read = {name: table.root.types[name].name for name in table.group.reads}
@@ -165,7 +166,7 @@ def _keys(job: Job) -> dict[str, str]:
             # With other fields, an event that came again would count as another.
             content = (f"{f}: {t}" for f, t in options.fields.items() if f != options.arrived)
             keys[f"what tells apart the events of {name}, which has no `id`,"] = _listed(content)
-    if job.nodes:
+    if job.nodes or job.timed.keys() & job.folds.keys():
         keys["`shards`"] = str(job.shards)
     for name, table in job.tables.items():
         classes = _listed(kind.__name__ for kind in table.key.classes)

@@ -24,7 +24,7 @@ class Timer(NamedTuple):
 
 
 class Timers:
-    """Those of one variable or rule."""
+    """Those of one variable, rule or fold."""
 
     def __init__(self, state: State, name: str) -> None:
         self._state, self._name = state, name
@@ -63,5 +63,5 @@ def _due(row: bytes) -> int:
 
 
 def oldest_timer(state: State) -> int | None:
-    found = (Timers(state, name).first() for name in (*state.job.nodes, *state.job.absences))
+    found = (Timers(state, name).first() for name in state.job.timed)
     return min((due for due in found if due is not None), default=None)

@@ -425,6 +425,21 @@ class FanOut(msgspec.Struct, frozen=True):
     set_key: bytes = b""
     way: Way = ()
     """What leads on from the set's members to the roots."""
+    since: bytes = b""
+    """Set if each member begins with a time: only those from this one on count."""
+
+
+class Checkpoint(msgspec.Struct, frozen=True, array_like=True):
+    """What a fold had come to, for one key, at the end of one period."""
+
+    logic: str
+    """The fingerprint of the fold that wrote it. No other goes on from it."""
+    state: bytes = b""
+    rows: dict[bytes, dict[bytes, bytes]] = {}
+    """The cells of those that it gave in this period, by their row keys."""
+    error: str = ""
+    """If it failed in this period or an earlier one, why."""
+    failed_at: int = 0
 
 
 class Alert(msgspec.Struct, frozen=True):
@@ -499,6 +514,7 @@ class RootLetter(Letter, frozen=True, tag="RootLetter"):
     """A root that a step failed on. Its rows stay as they were."""
 
     source: str
+    """The name of its chain."""
     key: bytes
 
 
@@ -512,6 +528,12 @@ class GroupLetter(Letter, frozen=True, tag="GroupLetter"):
     @property
     def id(self) -> str:
         return letter_id("row", self.table, self.key)
+
+
+class FoldLetter(GroupLetter, frozen=True, tag="FoldLetter"):
+    """A key that a fold failed on. It gives no rows from that period on."""
+
+    start: int = 0
 
 
 class SendLetter(Letter, frozen=True, tag="SendLetter"):
@@ -560,4 +582,6 @@ class Trace(msgspec.Struct):
     error: str = ""
 
 
-LETTERS: Any = MessageLetter | RecordLetter | PatchLetter | RootLetter | GroupLetter | SendLetter
+LETTERS: Any = (
+    MessageLetter | RecordLetter | PatchLetter | RootLetter | GroupLetter | SendLetter | FoldLetter
+)

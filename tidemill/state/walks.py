@@ -5,12 +5,16 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import NamedTuple
 
-from tidemill.model.wiring import Hop, Way
-from tidemill.state.layout import FORMAT_1_LINK, KEY_INDEX, MIRROR
+from tidemill.model.job import Chain
+from tidemill.model.times import time_key
+from tidemill.model.wiring import Hop, Read, Way
+from tidemill.state.keys import Keyspace
+from tidemill.state.layout import FORMAT_1_LINK, KEY_INDEX, LINK, MIRROR, TIMED_ROOT
 from tidemill.state.mirror import Mirror
 from tidemill.state.state import State
 
 KEYS_AT_ONCE = 10_000
+TIMES_AT_ONCE = 200
 FEW = 8
 """A set of this many costs less to go through than to leave for later."""
 
@@ -28,6 +32,13 @@ class Detour(NamedTuple):
     set_key: bytes
     way: Way
     place: str
+    since: bytes = b""
+
+
+def link_prefix(chain: Chain, read: Read, space: Keyspace[bytes] = LINK) -> bytes:
+    """Begins the key of the set of roots that have made this read with some value."""
+    source = read.timeline or read.source
+    return space.join((chain.name, source, str(read.children), *read.fields))
 
 
 class Walk:
@@ -56,6 +67,22 @@ class Walk:
         members = self._members({prefix + key: cause for key, cause in keys.items()}, way)
         while some := dict(islice(members, KEYS_AT_ONCE)):
             yield from self.from_keys(some, way)
+
+    def from_times(
+        self, prefix: bytes, keys: Mapping[bytes, Cause], times: Mapping[bytes, int]
+    ) -> Iterator[tuple[bytes, str]]:
+        """Yield the roots that have asked for these keys as of their time, or a later one."""
+        ordered = sorted(keys, key=times.__getitem__)
+        # One call has one lower edge, so it takes keys whose times lie close together.
+        for at in range(0, len(ordered), TIMES_AT_ONCE):
+            some = {prefix + key: key for key in ordered[at : at + TIMES_AT_ONCE]}
+            lowest = time_key(times[ordered[at]])
+            for row, members in read_sets(self._state, list(some), self._limit + 1, lowest):
+                place, since = keys[some[row]].place, time_key(times[some[row]])
+                if len(members) > self._limit:
+                    self.left_out.append(Detour(row, (), place, since))
+                else:
+                    yield from ((each[TIMED_ROOT.root], place) for each in members if each > since)
 
     def _members(self, sets: Mapping[bytes, Cause], way: Way) -> Iterator[tuple[bytes, Cause]]:
         for key, members in read_sets(self._state, list(sets), self._limit + 1):

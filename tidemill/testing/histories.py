@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tidemill.model.job import Job
 from tidemill.model.records import Record
-from tidemill.model.times import from_ms
+from tidemill.model.times import from_ms, to_ms
 
 CHANGES = 12
 
@@ -21,9 +21,12 @@ class Delivery(NamedTuple):
     batch: int = 0
     crash: int | None = None
     """The writer dies at this store call, and a new one takes the batch again."""
+    time_ms: int = 0
+    """When a row was deleted, if its source keeps history."""
 
     def __str__(self) -> str:
         change = f"{'delete' if self.is_delete else 'upsert'} {self.source} {self.row}"
+        change += f" at {self.time_ms}" * bool(self.time_ms)
         crash = f", crashing at store call {self.crash}" if self.crash else ""
         return f"batch {self.batch}{crash}: position {self.position}, {change}"
 
@@ -37,6 +40,10 @@ def make(job: Job, rows: Mapping[str, Sequence[Record]], dice: random.Random) ->
     changing = {name: rows[name] for name in rows if name not in still and name not in job.events}
     changes = [*given, *_changes(job, changing, dice), *_repeats(job, rows, dice)]
     history = [Delivery(number, *change) for number, change in enumerate(changes, 1)]
+    times = _times(job, rows)
+    for number, each in enumerate(history):
+        if each.is_delete and each.source in job.histories:
+            history[number] = each._replace(time_ms=dice.choice(times))
     # Mostly the given rows come first, so that the changes have something to change.
     leading = changing.keys() | still if dice.random() < 0.7 else still
     first = sum(source in leading and source not in job.events for source, _, _ in given)
@@ -49,6 +56,12 @@ def make(job: Job, rows: Mapping[str, Sequence[Record]], dice: random.Random) ->
             batch, crash = batch + 1, dice.randint(1, 14) if dice.random() < 0.3 else None
         history.append(delivery._replace(batch=batch, crash=crash))
     return history
+
+
+def _times(job: Job, rows: Mapping[str, Sequence[Record]]) -> list[int]:
+    sources = [job.sources[name] for name in rows if job.histories]
+    found = (s.read(row).get(s.options.time or "") for s in sources for row in rows[s.name])
+    return [to_ms(time) or 1 for time in found if time is not None]
 
 
 def _changes(

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import time_machine
+from msgspec.structs import replace
 
 from tidemill.connectors.files.parts import read_part
 from tidemill.connectors.files.snapshot import Snapshot
@@ -18,7 +19,7 @@ from tidemill.core.writer import Role, Writer
 from tidemill.jobfile.code import forget_modules
 from tidemill.jobfile.load import JobLike, load_job
 from tidemill.model.change import Change, collapse, delete, event, upsert
-from tidemill.model.errors import InputError, StepError
+from tidemill.model.errors import FoldError, InputError, StepError
 from tidemill.model.job import Job, Step
 from tidemill.model.records import Record
 from tidemill.model.settings import Tuning
@@ -31,6 +32,7 @@ from tidemill.testing.histories import Delivery, make, shrink
 from tidemill.testing.sandbox import read_row
 
 ROWS_FROM_A_FOLDER = 30
+IMPURE = "for the same inputs. Does it read the clock or chance, or keep state between records?"
 LATER = timedelta(days=400, hours=7, minutes=11, seconds=13)
 """When the dump runs: no part of the date or the time is the same as for the stream."""
 
@@ -104,7 +106,8 @@ class _Run:
             return event(self.job.events[delivery.source], delivery.row, self.job.epoch)
         source = self.job.sources[delivery.source]
         at = self.job.upstream_of(source).version(source, (0, delivery.position, 0))
-        return (delete if delivery.is_delete else upsert)(source, delivery.row, at)
+        made = (delete if delivery.is_delete else upsert)(source, delivery.row, at)
+        return replace(made, time_ms=delivery.time_ms)
 
     def table(self, name: str) -> dict[bytes, Cells]:
         return {key: cells for page in self.store.pages(name) for key, cells in page.items()}
@@ -147,15 +150,15 @@ def _dump(path: Path, history: list[Delivery]) -> _Run:
         run = _Run(path)
         changes = list(map(run.change, history))
         with closing(run.writer()) as writer:
-            writer.prune(
-                writer.absorb(
-                    [change for change in collapse(writer.admit(changes)) if change.value]
-                )
-            )
-            for root in (root for level in run.job.levels for root in level):
-                start = writer.mirror.prefixes[root]
-                for pending in writer.build_range(run.job.chains[root], start, after(start)):
+            changes = collapse(writer.admit(changes + writer.past_versions(changes)))
+            writer.prune(writer.absorb([change for change in changes if change.value]))
+            for chain in (run.job.chains[name] for level in run.job.levels for name in level):
+                start = writer.mirror.prefixes[chain.root.name]
+                for pending in writer.build_range(chain, start, after(start)):
                     writer.prune(pending)
+                for name in run.job.folds.keys() & chain.tables:
+                    for folded in writer.fold_all(name, END_OF_TIME):
+                        writer.prune(folded)
             _fire(writer)
     return run
 
@@ -169,7 +172,7 @@ def _compare(path: Path, history: list[Delivery]) -> tuple[str, int]:
     """Return what went wrong, if anything, and the number of rows that were compared."""
     try:
         streamed, dumped = _stream(path, history), _dump(path, history)
-    except StepError as error:
+    except (StepError, FoldError) as error:
         return str(error), 0
     compared = 0
     for name, table in dumped.job.tables.items():
@@ -187,20 +190,26 @@ def _compare(path: Path, history: list[Delivery]) -> tuple[str, int]:
                     f"{place}, cell {field!r}: streamed {left[field]!r}, dumped {right[field]!r}"
                 )
             own = [(table.root.name, RowCodec(table).root(key) or b"")] if table.is_per_root else []
-            return f"{problem}\n{_blame(streamed, dumped, own or list(dumped.values))}", 0
+            if (fold := dumped.job.folds.get(name)) and fold.use and not _differs(streamed, dumped):
+                return f"{problem}\nThe fold {fold.use} gave different results {IMPURE}", 0
+            return f"{problem}\n{_blame(streamed, dumped, own)}", 0
     return "", compared
 
 
 def _blame(streamed: _Run, dumped: _Run, roots: list[tuple[str, bytes]]) -> str:
-    for root in roots:
+    step = _differs(streamed, dumped, roots)
+    return f"Step {step!r} gave different results {IMPURE}" if step else "No step's results differ."
+
+
+def _differs(streamed: _Run, dumped: _Run, roots: Iterable[tuple[str, bytes]] = ()) -> str:
+    """Name the first step that does, for these roots or else for any."""
+    for root in roots or dumped.values:
         ours, theirs = (run.values.get(root, {}) for run in (streamed, dumped))
-        for step in dumped.job.chains[root[0]].steps:
+        chain = dumped.job.chains.get(root[0])
+        for step in chain.steps if chain else ():
             if any(ours.get(name) != theirs.get(name) for name in step.outputs):
-                return (
-                    f"Step {step.name!r} gave different results for the same inputs. Does it read "
-                    "the clock or chance, or keep state between records?"
-                )
-    return "No step's results differ."
+                return step.name
+    return ""
 
 
 def _from_folder(job: Job, folder: str) -> dict[str, list[Record]]:

@@ -1,6 +1,7 @@
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
+from datetime import datetime
 from itertools import count
 from typing import Any, Self
 
@@ -14,10 +15,11 @@ from tidemill.jobfile.code import as_executor
 from tidemill.jobfile.load import JobLike, load_job
 from tidemill.model.change import Change, event, upsert
 from tidemill.model.errors import InputError, unknown
+from tidemill.model.queries import Tables
 from tidemill.model.records import Record
 from tidemill.model.schemas import SourceSchema
 from tidemill.model.settings import Tuning
-from tidemill.model.times import END_OF_TIME
+from tidemill.model.times import END_OF_TIME, to_ms
 from tidemill.state import outbox
 from tidemill.state.rows import RowCodec
 from tidemill.stores import Cells
@@ -77,12 +79,13 @@ class Sandbox:
         for _ in Firing(self._writer).fire(time_ms, range(self._job.shards)):
             self._writer.finish()
 
-    def delete(self, source: str, *key: Any) -> None:
-        """Delete the row whose key has these values."""
+    def delete(self, source: str, *key: Any, at: int | datetime = 0) -> None:
+        """Delete the row whose key has these values. In a `history`, it ends `at`, or else now."""
         schema = self._job.source(source)
         record = dict(zip(schema.key.fields, key, strict=True))
         upstream = self._job.upstream_of(schema)
-        self._apply(self._job.deletion(schema, record, upstream, (0, next(self._offsets), 0)))
+        changes = self._job.deletion(schema, record, upstream, (0, next(self._offsets), 0))
+        self._apply(msgspec.structs.replace(change, time_ms=to_ms(at)) for change in changes)
 
     def get(self, table: str, *key: Any) -> Record | None:
         return RowCodec(self._job.table(table)).get(self._store, key)
@@ -92,6 +95,16 @@ class Sandbox:
         schema = self._job.table(table)
         records = RowCodec(schema).export(self._store)
         return sorted(records, key=lambda record: [record[field] for field in schema.key.fields])
+
+    def query(self, name: str, /, **options: Any) -> Any:
+        """Return what one of the job's `queries` answers."""
+        if name not in self._job.queries:
+            raise InputError(unknown("query", name, self._job.queries))
+
+        def get(table: str, keys: Sequence[Sequence[Any]]) -> list[Record | None]:
+            return [self.get(table, *key) for key in keys]
+
+        return self._job.queries[name](Tables(get), **options)
 
     def sent(self, receiver: str) -> dict[str, Record | None]:
         """Return, by id, what a receiver would have been sent since this was last asked.

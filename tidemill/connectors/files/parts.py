@@ -30,6 +30,7 @@ class Part(msgspec.Struct, frozen=True, tag=True):
     """The records of a file that begin in a range of its bytes, or of its row groups."""
 
     source: str
+    """Empty for a file of the log's messages."""
     path: str
     kind: str
     constants: dict[str, str | None] = {}

@@ -20,6 +20,7 @@ from tidemill.model.job import Job
 from tidemill.model.schemas import SourceSchema
 
 ROWS_PER_REPORT = 10_000
+CHANGES = "_changes"
 HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -40,6 +41,9 @@ class Folder:
             if _is_visible(entry)
         ]
 
+    def named(self, stem: str) -> list[Entry]:
+        return [entry for name, entry in self._entries.items() if name.partition(".")[0] == stem]
+
     def read(self, name: str) -> bytes | None:
         if name not in self._entries:
             return None
@@ -57,9 +61,12 @@ class Snapshot:
         upstream: str = "",
         has_events: bool = True,
         only: Collection[str] = (),
+        has_changes: bool = False,
     ) -> None:
         self._job, self._upstream, self._folder = job, job.upstreams[upstream], Folder(location)
         self.files: list[tuple[Part, Entry]] = []
+        self.changes: list[tuple[Part, Entry]] = []
+        """The archive of the log, if some source keeps history."""
         problems = []
         events = [each for each in job.events.values() if has_events and not each.options.poll]
         for source in *_captured(job, upstream, only), *events:
@@ -69,6 +76,14 @@ class Snapshot:
                 self.files += files
             except InputError as error:
                 problems.append(str(error))
+        if any(source.options.history for source in _captured(job, upstream, only)):
+            found = [entry for top in self._folder.named(CHANGES) for entry in walk(top)]
+            self.changes = [(Part("", entry.path, "changes"), entry) for entry in found]
+            if has_changes and not self._folder.named(CHANGES):
+                problems.append(
+                    f"{self._folder.path} has no {CHANGES}, from which a `history` is rebuilt: put "
+                    "the log's messages in a folder of that name, or leave it empty to begin now"
+                )
         if problems:
             raise InputError("\n".join(problems))
 
@@ -108,10 +123,10 @@ class Snapshot:
             raise InputError(f'_counts.json: expected {{"SOURCE": ROWS, ...}}: {error}') from None
 
     def entries(self) -> list[Entry]:
-        return sorted({entry for _, entry in self.files})
+        return sorted({entry for _, entry in (*self.files, *self.changes)})
 
     def parts(self, size: int, copies: Mapping[str, str]) -> Iterator[Part]:
-        for whole, entry in self.files:
+        for whole, entry in *self.files, *self.changes:
             for part in split(whole, entry.size, size):
                 yield msgspec.structs.replace(
                     part, copy=copies.get(part.path, ""), upstream=self._upstream.name

@@ -14,14 +14,16 @@ from msgspec.structs import replace
 from tidemill.core.delivery import sent_rows
 from tidemill.core.events.intake import keeps, step
 from tidemill.core.groups import tree_prefix
+from tidemill.core.history import forget_versions
 from tidemill.core.writer import Writer
 from tidemill.model.change import TOMBSTONE, Change, split_version, ticket_version
 from tidemill.model.job import Job, Rule
 from tidemill.model.periods import DAY
 from tidemill.model.records import pack
 from tidemill.model.schemas import SourceSchema, Table
-from tidemill.model.times import is_future, now_ms, to_ms
+from tidemill.model.times import END_OF_TIME, is_future, now_ms, to_ms
 from tidemill.state import dumps
+from tidemill.state.folds import Ledger
 from tidemill.state.keys import after
 from tidemill.state.layout import (
     CHILD,
@@ -53,7 +55,7 @@ def advance(state: State, limit: int, for_run: int | None = None) -> dict[str, i
     if others := [at for at in steps if at != newest]:
         state.delete({LATEST.start: others})
     limit = min(limit, now_ms())
-    latest = min(int.from_bytes(newest), limit - limit % step(job))
+    latest = min(int.from_bytes(newest) if job.events else limit, limit - limit % step(job))
     wanted = {name: _rounded(job, latest - keep) for name, keep in keeps(job).items()}
 
     def raised(release: Release) -> Release:
@@ -91,6 +93,10 @@ def catch_up(writer: Writer) -> Iterator[None]:
         for source in expiring(state.job):
             start = writer.mirror.prefixes[source.name]
             yield from delete_events(writer, source, start, after(start))
+        for name in (name for name, fold in state.job.folds.items() if fold.wait is None):
+            for folded in writer.fold_all(name, END_OF_TIME):
+                writer.propagate(folded)
+                yield
         for table in state.job.tables.values():
             yield from delete_rows(writer, table)
         done = replace(done, deleted=release.horizons)
@@ -114,6 +120,7 @@ def expiring(job: Job) -> list[SourceSchema]:
 def delete_events(
     writer: Writer, source: SourceSchema, start: bytes, stop: bytes
 ) -> Iterator[None]:
+    """It only marks the folds' keys, since each page would fold their whole history again."""
     state = writer.state
     horizon = state.view().horizons.get(source.name, 0)
     for page in state.pages(start, stop) if horizon else ():
@@ -124,9 +131,9 @@ def delete_events(
         ]
         if old:
             at = ticket_version(state.job.epoch, state.ticket(), expires=True)
-            writer.propagate(
-                writer.absorb([Change(source.name, k, at, TOMBSTONE, "") for k in old])
-            )
+            gone = [Change(source.name, key, at, TOMBSTONE, "") for key in old]
+            with writer.leaving_marks():
+                writer.propagate(writer.absorb(gone))
             writer.counts["expired"] += len(old)
         yield
 
@@ -163,10 +170,17 @@ def _tidy(writer: Writer, horizons: Mapping[str, int], before: int) -> Iterator[
                 *(index.prefix for index in writer.mirror.indexes[name].values()),
             ):
                 yield from _remove_tombstones(state, start, CHILD.key, _expired_at, before)
-    for table in job.tables.values():
+    for table in (job.tables | {name: fold.table for name, fold in job.folds.items()}).values():
         for start in CLAIM.join(table.name), tree_prefix(table):
             yield from _remove_tombstones(state, start, TICKETED.subject, _written_at, before)
-        state.store.compact(table.name, before)
+    for name in job.tables:
+        state.store.compact(name, before)
+    for fold in job.folds.values():
+        if horizon := horizons.get(fold.expires_with):
+            yield from Ledger(state, fold).forget(horizon)
+    for name, past in job.histories.items():
+        if horizon := horizons.get(past.name):
+            yield from forget_versions(writer, job.sources[name], past, horizon)
 
 
 def _dead_ranges(job: Job, horizons: Mapping[str, int]) -> Iterator[tuple[bytes, bytes]]:

@@ -13,11 +13,12 @@ from tidemill.core.context import Context
 from tidemill.core.events.intake import expire_again
 from tidemill.core.events.results import Result, Results
 from tidemill.core.events.rules import fire_absence, rule_results
-from tidemill.core.events.windows import formula_results, window_results
+from tidemill.core.events.windows import formula_results, prune_members, window_results
 from tidemill.core.lease import Lease
 from tidemill.core.meter import micros_since
 from tidemill.core.writer import Writer
-from tidemill.model.job import Absence, Formula, Node, Rule, Window
+from tidemill.model.folds import Fold
+from tidemill.model.job import Absence, Formula, Log, Node, Rule, Window
 from tidemill.state.layout import TIMER_CELL
 from tidemill.state.timers import Timer, Timers, oldest_timer
 
@@ -31,7 +32,7 @@ class Firing:
 
     def __init__(self, writer: Writer) -> None:
         self._writer, self._state, self._job = writer, writer.state, writer.state.job
-        self._timed: dict[str, Node | Absence] = {**self._job.nodes, **self._job.absences}
+        self._timed = self._job.timed
         self._timers = {name: Timers(self._state, name) for name in self._timed}
         self._since, self._rest_until = 0, 0.0
 
@@ -48,7 +49,7 @@ class Firing:
         """`progress` is a time before which every event has arrived, and is written."""
         since -= max((each.lateness for each in self._timed.values()), default=0)
         for name, timed in self._timed.items():
-            until, again = progress - timed.lateness, True
+            until, again = self._reached(timed, progress) - timed.lateness, True
             while again:
                 again = False
                 for page in self._timers[name].due(since, until):
@@ -61,6 +62,18 @@ class Firing:
         """Work one window out again now. What reads it gets a timer."""
         self._fire(self._timed[name], [Timer(b"", end, 0, [TIMER_CELL.join(shard)])], end)
 
+    def _reached(self, timed: Fold | Node | Absence, progress: int) -> int:
+        """Hold it back while another worker has yet to do what it reads, or it might alert falsely.
+
+        A dump sends no alerts, and goes over the shards again instead.
+        """
+        if not isinstance(timed, Node) or self._writer.context.quiet_until:
+            return progress
+        for name in timed.awaits:
+            if (first := self._timers[name].first()) is not None:
+                progress = min(progress, first + self._timed[name].lateness - 1)
+        return progress
+
     def _ours(self, timers: list[Timer], shards: Collection[int]) -> list[Timer]:
         """A replay leaves a stream's timers alone: it cannot know how far that stream is."""
         timers = [
@@ -69,13 +82,17 @@ class Firing:
         timers = [t._replace(cells=[c for c in t.cells if c[0] in shards]) for t in timers]
         return [timer for timer in timers if timer.cells]
 
-    def _fire(self, timed: Node | Absence, timers: list[Timer], until: int) -> bool:
+    def _fire(self, timed: Fold | Node | Absence, timers: list[Timer], until: int) -> bool:
         """Say if this has set more timers of its own."""
         quiet: dict[bytes, dict[int, int]] = defaultdict(dict)
         for timer in timers:
             for cell in timer.cells:
                 dues = quiet[cell]
                 dues[timer.due] = min(timer.quiet_until, dues.get(timer.due, timer.quiet_until))
+        if isinstance(timed, Fold):
+            for folded in self._writer.fold(timed.name, {c[TIMER_CELL.root] for c in quiet}, until):
+                self._writer.propagate(folded)
+            return False
         if isinstance(timed, Absence):
             roots = [(cell[TIMER_CELL.root], min(dues.values())) for cell, dues in quiet.items()]
             for at in range(0, len(roots), 1000):
@@ -87,19 +104,28 @@ class Firing:
                 changed, later = self._results(timed, cell[0], run)
                 for end in later:
                     owed[timed.name, min(run.values())][end].add(cell)
-                for reader in self._job.nodes.values():
-                    for back in (back for name, back in reader.reads if name == timed.name):
-                        for end in changed:
-                            owed[reader.name, run[end]][timed.periods.shift(end, back)].add(cell)
+                for reader, back, cells in self._readers(timed, cell):
+                    for end in changed:
+                        owed[reader, run[end]][timed.periods.shift(end, back)].update(cells)
         rows = (self._timers[name].rows(cells, at) for (name, at), cells in owed.items())
         self._state.put({k: v for each in rows for k, v in each.items()})
         return any(name == timed.name for name, _ in owed)
+
+    def _readers(self, node: Node, cell: bytes) -> Iterator[tuple[str, int, list[bytes]]]:
+        """Yield what reads one shard of a node: how much later, and in which shards."""
+        for reader in self._job.nodes.values():
+            yield from ((reader.name, back, [cell]) for n, back in reader.reads if n == node.name)
+            references = reader.references.values() if isinstance(reader, Formula) else ()
+            if any(each.is_across_keys and each.variable == node.name for each in references):
+                yield reader.name, 0, list(map(TIMER_CELL.join, range(self._job.shards)))
 
     def _results(
         self, node: Node, shard: int, quiet: Mapping[int, int]
     ) -> tuple[Collection[int], list[int]]:
         """Return the ends that its readers must look at, and those that it must itself."""
         if not isinstance(node, Window | Formula):
+            if isinstance(node, Log) and not node.source.is_event:
+                prune_members(self._writer.context, node, shard, quiet)
             return quiet, []  # a log, which is written already
         writer, lease = (
             self._writer,

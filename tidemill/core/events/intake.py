@@ -34,6 +34,8 @@ def keeps(job: Job) -> dict[str, int]:
     """Return how long things are kept, by the name of their horizon."""
     found = {name: source.options.keep for name, source in job.events.items()}
     found |= {f"table {n}": table.expiry.keep for n, table in job.tables.items() if table.expiry}
+    for name, past in job.histories.items():
+        found[past.name] = keep if isinstance(keep := job.inputs[name].options.history, int) else 0
     return {name: keep for name, keep in found.items() if keep}
 
 

@@ -2,7 +2,7 @@
 
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from decimal import Decimal
@@ -11,14 +11,17 @@ from typing import Any, TypeVar
 import msgspec
 
 from tidemill.core.context import Context
+from tidemill.core.events.baselines import Baselines
 from tidemill.core.events.results import Result, Results
 from tidemill.core.groups import reject_row
 from tidemill.model.errors import TidemillError, described
-from tidemill.model.job import Formula, Node, Window
+from tidemill.model.job import Formula, Log, Node, Window
 from tidemill.model.records import Record, convert, pack
+from tidemill.state import members
 from tidemill.state.layout import WINDOW
 from tidemill.state.state import State
 from tidemill.state.values import RecordLetter
+from tidemill.stores import Cells
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -30,20 +33,9 @@ def window_results(
     context: Context, node: Window, shard: int, ends: Sequence[int]
 ) -> dict[int, Result]:
     """The ends are sorted, and lie close together, so that they share their periods."""
-    state, values, periods = context.state, node.values, dict[int, dict[bytes, Any]]()
-
-    def summed(events: list[Record]) -> dict[bytes, Any]:
-        groups = _grouped(node, events, shard, state.job.shards)
-        return {key: values.start(records) for key, records in groups.items()}
-
-    shift = node.periods.shift
-    for end, events in _periods(state, node, shard, shift(ends[0], -node.size) + 1, ends[-1] + 1):
-        try:
-            periods[end] = summed(events)
-        except Exception:
-            sound = [event for event in events if _is_sound(context, node, event)]
-            with blaming(node):
-                periods[end] = summed(sound)
+    values, shift = node.values, node.periods.shift
+    sum_up = _summed_events if node.log.source.is_event else _summed_rows
+    periods = sum_up(context, node, shard, shift(ends[0], -node.size) + 1, ends[-1] + 1)
     results = {}
     for end in ends:
         parts: dict[bytes, list[Any]] = defaultdict(list)
@@ -52,6 +44,59 @@ def window_results(
                 parts[key].append(summary)
         results[end] = each_key(context, node, end, parts, lambda p: values.finish(values.merge(p)))
     return results
+
+
+def _summed_events(
+    context: Context, node: Window, shard: int, start: int, stop: int
+) -> dict[int, dict[bytes, Any]]:
+    """Return each key's summary, for each period that ends in a range."""
+    state, periods = context.state, dict[int, dict[bytes, Any]]()
+
+    def summed(events: list[Record]) -> dict[bytes, Any]:
+        groups = _grouped(node, events, shard, state.job.shards)
+        return {key: node.values.start(records) for key, records in groups.items()}
+
+    for end, events in _periods(state, node, shard, start, stop):
+        try:
+            periods[end] = summed(events)
+        except Exception:
+            sound = [event for event in events if _is_sound(context, node, event)]
+            with blaming(node):
+                periods[end] = summed(sound)
+    return periods
+
+
+def _summed_rows(
+    context: Context, node: Window, shard: int, start: int, stop: int
+) -> dict[int, dict[bytes, Any]]:
+    """The same for a window over a table, whose chain has summed up each row."""
+    unpack = msgspec.msgpack.Decoder(list[tuple[list[bytes], node.values.summary]]).decode  # type: ignore[name-defined]
+    periods: dict[int, dict[bytes, Any]] = defaultdict(dict)
+    for page in _log_pages(context.state, node.log, shard, start, stop):
+        parts: dict[tuple[int, bytes], list[Any]] = defaultdict(list)
+        for row, cells in page.items():
+            for keys, summary in unpack(members.live(cells, node.log.tag)):
+                for key in keys:
+                    parts[int.from_bytes(row[WINDOW.end]), key].append(summary)
+        for (end, key), found in parts.items():
+            earlier = [periods[end][key]] if key in periods[end] else []
+            periods[end][key] = node.values.merge(earlier + found)
+    return periods
+
+
+def prune_members(context: Context, log: Log, shard: int, ends: Collection[int]) -> None:
+    """Remove from a table's log what later builds have replaced."""
+    oldest = context.state.ticket() - context.tuning.lease_ms
+    for page in _log_pages(context.state, log, shard, min(ends), max(ends) + 1):
+        found = {row: members.outdated(cells, oldest) for row, cells in page.items()}
+        context.state.prune({row: names for row, names in found.items() if names})
+
+
+def _log_pages(
+    state: State, log: Log, shard: int, start: int, stop: int
+) -> Iterator[dict[bytes, Cells]]:
+    first, last = (WINDOW.join(log.name, shard, end) for end in (start, stop))
+    return state.pages(first, last, CHUNKS_AT_ONCE)
 
 
 def window_events(state: State, node: Window, key: bytes, end: int) -> list[Record]:
@@ -69,12 +114,17 @@ def operands(context: Context, node: Formula, shard: int, ends: Sequence[int]) -
         wanted = {shift(end, -back) for each, back in node.reads if each == name for end in ends}
         results[name] = Results(context.state, job.nodes[name], shard).read(wanted)
     found: dict[int, Result] = {}
+    baselines = Baselines(context.state, node, ends, results)
     for end in ends:
         keys = {
             key for name, back in node.reads for key in results[name].get(shift(end, -back), ())
         }
         found[end] = {k: dict(zip(node.key.fields, node.key.decode(k), strict=True)) for k in keys}
         for alias, each in node.references.items():
+            if each.statistic:
+                for key, record in found[end].items():
+                    record[alias] = baselines.of(each, key, end)
+                continue
             result = results[each.variable].get(shift(end, -each.back), {})
             is_decimal = job.tables[each.variable].types[each.field].python is Decimal
             for key, record in found[end].items():
@@ -140,8 +190,7 @@ def _periods(
 ) -> Iterator[tuple[int, list[Record]]]:
     source, current, events = node.log.source, 0, list[Record]()
     unpack = msgspec.msgpack.Decoder(list[source.typed]).decode  # type: ignore[name-defined]
-    edges = (WINDOW.join(node.log.name, shard, end) for end in (start, stop))
-    for page in state.pages(next(edges), next(edges), CHUNKS_AT_ONCE):
+    for page in _log_pages(state, node.log, shard, start, stop):
         for row, cells in page.items():
             if (end := int.from_bytes(row[WINDOW.end])) != current:
                 yield current, events

@@ -16,6 +16,7 @@ from tidemill.operations import thresholds
 from tidemill.operations.explain import explain
 from tidemill.operations.letters import describe
 from tidemill.operations.metrics import metrics
+from tidemill.operations.serve.queries import answer
 from tidemill.operations.serve.service import Service
 from tidemill.operations.serve.tables import TableReader, narrowed, values_of
 from tidemill.state import recent
@@ -101,6 +102,14 @@ def latest(
     ) is None:
         raise HTTPException(404, f"{name} has no row for this key")
     return _json(record)
+
+
+@routes.get("/queries/{name}", tags=["data"])
+def query(service: Served, name: str, request: Request) -> Response:
+    """What one of the job's `queries` answers. The parameters are those of its function."""
+    if name not in (known := service.state.job.queries):
+        raise HTTPException(404, unknown("query", name, known))
+    return _json(answer(service, name, request.query_params.multi_items()))
 
 
 @routes.put("/rules/{rule}/thresholds", tags=["data"])

@@ -4,6 +4,7 @@ import base64
 import binascii
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 from tidemill.core.sink import replicas
 from tidemill.jobfile.variables import END
@@ -29,7 +30,10 @@ class TableReader:
         self._replica = replicas(service.state, service.tuning, [table]).get(table.name)
 
     def get(self, texts: Sequence[str]) -> list[Record | None]:
-        keys = [self._rows.key(packed(self._table.key, text)) for text in texts]
+        return self.get_values([values_of(self._table.key, text) for text in texts])
+
+    def get_values(self, values: Sequence[Sequence[Any]]) -> list[Record | None]:
+        keys = [self._rows.key(self._table.key.require(each)) for each in values]
         found = self._get(keys)
         return [self._rows.record(key, found[key]) if key in found else None for key in keys]
 

@@ -102,6 +102,7 @@ class Fire(Task, frozen=True, tag="Fire"):
     """Work out a shard's windows and alerts, up to the time at which the dump began."""
 
     shard: int
+    turn: int = 0
 
     def run(self, writer: Writer) -> Iterator[None]:
         yield from Firing(writer).fire(writer.context.quiet_until, [self.shard])

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, suppress
 
 from tidemill.core.events.results import Results
-from tidemill.core.groups import is_frozen, member_id, regroup, tree_prefix
+from tidemill.core.groups import is_frozen, regroup, tree_prefix
 from tidemill.core.lease import Lease
 from tidemill.core.output import claimed_keys
 from tidemill.core.trees import Trees
@@ -26,6 +26,7 @@ from tidemill.state.indexes import Reading
 from tidemill.state.keys import after
 from tidemill.state.layout import CHILD, CLAIM, DOUBT, MIRROR
 from tidemill.state.letters import DeadLetters
+from tidemill.state.members import member_id
 from tidemill.state.rows import RowCodec
 from tidemill.state.values import RootLetter
 from tidemill.stores import Cells
@@ -49,7 +50,7 @@ class CopyLayer(TableTask, frozen=True, tag="CopyLayer"):
         stamp = state.view().generation + at
 
         def copy(keys: Iterable[bytes]) -> None:
-            with _in_time(writer):
+            with in_time(writer):
                 rows: dict[bytes, Cells] = {codec.key(key): {} for key in keys}
                 rows |= state.store.get(table.name, rows)
                 writer.prune(writer.absorb(as_changes(codec, _readable(codec, rows), at)))
@@ -58,7 +59,7 @@ class CopyLayer(TableTask, frozen=True, tag="CopyLayer"):
             copy(row[MIRROR.key] for row, c in page.items() if max(c) < stamp and c[max(c)])
             yield
         for page in state.store.pages(table.name):
-            keys = list(filter(None, _keys(codec, page).values()))
+            keys = list(filter(None, keys_of(codec, page).values()))
             mirrored = state.get([start + key for key in keys])
             copy(key for key in keys if max(mirrored.get(start + key, [b""])) < stamp)
             yield
@@ -128,13 +129,15 @@ class SweepRows(TableTask, frozen=True, tag="SweepRows"):
         codec, mirror = RowCodec(table), writer.mirror.prefixes[table.root.name]
         size = writer.context.tuning.page_rows
         for page in state.store.pages(table.name, self.start, self.stop, size):
-            roots = {row: codec.root(row) or b"" for row, key in _keys(codec, page).items() if key}
+            roots = {
+                row: codec.root(row) or b"" for row, key in keys_of(codec, page).items() if key
+            }
             mirrored = state.get({mirror + root for root in roots.values()})
             given = {row for row, root in roots.items() if mirror + root in mirrored}
             if len(table.key.fields) > len(table.root.key.fields):
                 claims = state.get({CLAIM.join(table.name, root) for root in roots.values()})
                 given &= _claimed(claims.values())
-            _remove(writer, table, page.keys() - given, self.since)
+            remove(writer, table, page.keys() - given, self.since)
             yield
 
 
@@ -148,7 +151,7 @@ class ClearMembers(TableTask, frozen=True, tag="ClearMembers"):
         failed = {member_id(each.key) for each in letters if each.source == table.root.name}
         horizon = table.frozen_before(state.view().horizons)
         for page in state.pages(tree_prefix(table, horizon), after(tree_prefix(table)), WIDE_ROWS):
-            with _in_time(writer):
+            with in_time(writer):
                 Trees(writer.context, table).clear(page, self.since, spared=failed)
             yield
 
@@ -161,7 +164,7 @@ class SweepGroups(TableTask, frozen=True, tag="SweepGroups"):
         final = state.view().release.final
         for page in state.store.pages(table.name):
             keys = _own_keys(RowCodec(table, state), page)
-            _remove(writer, table, [row for row in keys if not keys[row]], self.since)
+            remove(writer, table, [row for row in keys if not keys[row]], self.since)
             _sum_up(
                 writer, table, (k for k in keys.values() if k and not is_frozen(table, k, final))
             )
@@ -222,11 +225,11 @@ class SweepLate(TableTask, frozen=True, tag="SweepLate"):
         for page in state.store.pages(table.name):
             rows = _readable(codec, dict(page)).items()
             late = {r for r, cells in rows if cells and table.root.is_late(codec.record(r, cells))}
-            _remove(writer, table, page.keys() - late, self.since)
+            remove(writer, table, page.keys() - late, self.since)
             yield
 
 
-def _keys(codec: RowCodec, rows: Iterable[bytes]) -> dict[bytes, bytes]:
+def keys_of(codec: RowCodec, rows: Iterable[bytes]) -> dict[bytes, bytes]:
     """Return each row's packed key. It is empty unless the job would spell that key just so."""
     keys = dict.fromkeys(rows, b"")
     for row in keys:
@@ -237,8 +240,8 @@ def _keys(codec: RowCodec, rows: Iterable[bytes]) -> dict[bytes, bytes]:
 
 
 def _own_keys(codec: RowCodec, rows: Mapping[bytes, Cells]) -> dict[bytes, bytes]:
-    """As `_keys`, but a row's cells must name it too. Of a frozen row, no more can be checked."""
-    keys = _keys(codec, rows)
+    """As `keys_of`, but a row's cells must name it too. Of a frozen row, no more can be checked."""
+    keys = keys_of(codec, rows)
     for row, key in keys.items():
         with suppress(DamagedRow, InputError):
             keys[row] = key if codec.table.key.of(codec.record(row, rows[row])) == key else b""
@@ -260,19 +263,19 @@ def _claimed(claims: Iterable[Cells]) -> set[bytes]:
     return {key for cells in claims for key in claimed_keys(cells[max(cells)])}
 
 
-def _remove(writer: Writer, table: Table, rows: Collection[bytes], since: int) -> None:
+def remove(writer: Writer, table: Table, rows: Collection[bytes], since: int) -> None:
     writer.prune(
         writer.write(table, {row: {} for row in rows}, since)
     )  # the next layer comes later
 
 
 def _sum_up(writer: Writer, table: Table, keys: Iterable[bytes]) -> None:
-    with _in_time(writer):
+    with in_time(writer):
         rows, ticket = regroup(writer.context, table, {k: {} for k in keys}, writer.state.view())
         writer.prune(writer.write(table, rows, ticket))
 
 
-def _in_time(writer: Writer) -> AbstractContextManager[None]:
+def in_time(writer: Writer) -> AbstractContextManager[None]:
     """A task that was suspended for a lease cannot know what it has undone."""
     return Lease(writer.context).redo_if_lapsed(
         lambda: writer.state.note(DOUBT, writer.state.ticket())

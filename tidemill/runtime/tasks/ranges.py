@@ -101,7 +101,7 @@ class Complete(Range, frozen=True, tag="Complete"):
 
 
 class Build(Range, frozen=True, tag="Build"):
-    """Build every root in the mirror, so that swept ones lose their rows."""
+    """Build every root in the mirror, so that swept ones lose their rows. `source` is a chain."""
 
     def run(self, writer: Writer) -> Iterator[None]:
         chain = writer.state.job.chains[self.source]
