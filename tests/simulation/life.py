@@ -440,7 +440,8 @@ class Life:
             self.counts["a worker asked for a rebuild"] += 1
             self._succeed(self.site.rebuild(self.version))
             self.last_dump_ms = self.now_ms
-        tables = world.expected(self.version, self.shop.rows, self.shop.events, self.now_ms)
+        shop = self.shop
+        tables = world.expected(self.version, shop.rows, shop.events, self.now_ms, shop.stock_log)
         for name, right in tables.items():
             copies = {name: self.site.export(self.version, name)}
             if name in self.version.sent_tables:

@@ -7,12 +7,15 @@ import json
 from collections import defaultdict
 from typing import NamedTuple
 
+from tests.simulation import timely
+
 MINUTE, HOUR, DAY = 60_000, 3_600_000, 86_400_000
 KEEP, WAIT, LATENESS = 3 * DAY, MINUTE, 10_000
 YEAR_2100 = 4_102_444_800_000
 FEATURES = "lookup", "children", "parts", "layer", "newest", "clicks", "windows", "absence"
 FEATURES += "cascade", "shards", "receivers"
-SIZES = {"seller": 3, "order": 4, "line": 4}
+FEATURES += tuple(timely.FEATURES)
+SIZES = {"seller": 3, "order": 4, "line": 4, "stock": 2}
 BINLOG = "shop-bin.000005"
 
 
@@ -56,6 +59,7 @@ class Version(NamedTuple):
         """JSON is YAML too."""
         job = defaultdict(dict, name=self.name, epoch=self.epoch, shards=2)
         self._add_orders(job)
+        timely.add(job, self.features, self.factor)
         if self.has_events:
             self._add_events(job)
         for name in self.sent_tables:
@@ -134,18 +138,22 @@ class Shop:
         self.events = {"click": [], "reply": []}
         self.inputs = {"0": [], "1": []}
         self.offset = 4
+        self.stock_log = []
 
     def made_up(self, dice, table, id):
         row, number = {"id": id}, dice.randint
         if table == "seller":
             return row | {"name": dice.choice("abc"), "region": dice.choice("ns")}
+        if table == "stock":
+            return row | {"seller_id": number(1, 2), "units": number(0, 9), "at": 9 * number(1, 9)}
         if table == "line":
             return row | {"order_id": number(1, SIZES["order"])}
         seller = dice.choice([None, *[*range(1, SIZES["seller"] + 1)] * 3])
         return row | {"seller_id": seller, "cents": number(1, 99), "p": dice.choice((0, 1, None))}
 
     def change(self, dice, now_ms, inputs):
-        table = dice.choice(("seller", "order", "order", "order", "line", "line"))
+        stock = ["stock"] * 3 * ("history" in self.features)
+        table = dice.choice(("seller", "order", "order", "order", "line", "line", *stock))
         id = dice.randint(1, SIZES[table])
         row = None if dice.random() < 0.2 else self.made_up(dice, table, id)
         self.write(table, id, row, now_ms, inputs)
@@ -184,6 +192,9 @@ class Shop:
         tables = {name: rows.values() for name, rows in self.rows.items()}
         for name, rows in (tables | (self.events if version.has_events else {})).items():
             (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        (folder / "_changes.jsonl").write_text(
+            "".join(json.dumps(c) + "\n" for c in self.stock_log)
+        )
         return f"{BINLOG}:{self.offset}"
 
     def _log(self, table, change, now_ms, inputs):
@@ -196,14 +207,16 @@ class Shop:
             "server_id": 1,
         }
         self.offset += 10
+        message = change | {"source": source | {"ts_ms": now_ms}}
+        self.stock_log += [message] * (table == "stock")
         for name in inputs:
-            message = change | {"source": source | {"ts_ms": now_ms}}
             self.inputs[name].append(("", json.dumps(message).encode()))
 
 
-def expected(version, rows, events, now_ms):
+def expected(version, rows, events, now_ms, stock_log=()):
     """Return each table as a list of rows."""
     tables = _of_orders(version, rows)
+    tables |= timely.expected(version.features, version.factor, rows["order"].values(), stock_log)
     return tables | _of_events(version, events, now_ms) if version.has_events else tables
 
 
