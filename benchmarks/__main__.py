@@ -12,6 +12,7 @@ from benchmarks import (
     events,
     features,
     latency,
+    learning,
     less_work,
     operations,
     release,
@@ -27,6 +28,7 @@ PARTS = {
     "scale": less_work.scale,
     "churn": less_work.churn,
     "events": events.events,
+    "learning": learning.learning,
     "operations": operations.operations,
     "features": features.features,
 }

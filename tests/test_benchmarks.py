@@ -12,7 +12,10 @@ from tests.support.helpers import ROOT
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "part",
-    ["by-hand", "differences", "hot-key", "scale", "churn", "events", "operations", "features"],
+    [
+        *("by-hand", "differences", "hot-key", "scale", "churn"),
+        *("events", "learning", "operations", "features"),
+    ],
 )
 def test_a_benchmark_runs_and_finds_its_tables_right(part):
     command = sys.executable, "-m", "benchmarks", "--items", "1000", "--runs", "1", "--only", part

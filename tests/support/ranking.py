@@ -107,6 +107,7 @@ class Audience:
                 clicks, shown = counts["click", what, id], counts["shown", what, id]
                 known[f"{what}'s rate"] = math.log((clicks + 2) / (max(0, shown - clicks) + 2))
             known["taste"] = counts["taste", user, category] / (counts["click", "user", user] + 1)
+            known = dict(sorted(known.items()))  # as a JSON cell has them: floats add up by order
             clicked = answers.get(record["id"], math.inf) - time <= 5 * MINUTE
             samples.append(
                 {"id": record["id"], "time": time, "clicked": clicked, "features": known}
