@@ -218,7 +218,7 @@ def test_a_huge_key_is_a_dead_letter_in_both_modes(tmp_path, embedded):
         ("  w: {from: hit, window: 1s, values: {n: avg(n)}}", "no aggregate named 'avg'"),
         ("  w: {from: hit, window: 1s, values: {n: sum(k)}}", "'k' is str, which has no sum"),
         ("  w: {from: hit, window: 1s, values: {n: sum(tag)}}", "did you mean 'tags'"),
-        ("  w: {from: v, window: 1s, values: {n: count}}", "use `totals`"),
+        ("  w: {from: v, window: 1s, values: {n: count}}", "has timers of its own"),
         ("  w: {values: {n: w.n}}", "feed each other: w -> w"),
         ("  w: {values: {n: v.hit}}", "did you mean 'hits'"),
         ("  w: {values: {n: v.ago('1500ms').n}}", "end every 1s"),

@@ -350,16 +350,17 @@ class Job:
 
     def horizon_of(self, node: Node, horizons: Mapping[str, int]) -> int:
         """Return the time up to which what a node stores may have expired."""
-        if self._reads_a_table(node):
+        if not self.reads_events(node):
             return 0
         logs = [node] if isinstance(node, Log) else self.nodes.values()
         sources = (log.source for log in logs if isinstance(log, Log))
         return min(horizons.get(source.name, 0) for source in sources if source.is_event)
 
-    def _reads_a_table(self, node: Node) -> bool:
+    def reads_events(self, node: Node) -> bool:
+        """One that reads only tables can be worked out again at any time, since nothing expires."""
         if isinstance(node, Log):
-            return not node.source.is_event
-        return any(self._reads_a_table(self.nodes[name]) for name in dict(node.reads))
+            return node.source.is_event
+        return any(self.reads_events(self.nodes[name]) for name in dict(node.reads))
 
     def final_until(self, node: Node, horizons: Mapping[str, int]) -> int:
         """Return the last end that can no longer be worked out, since what it reads has expired."""

@@ -214,7 +214,8 @@ class _Working:
         if self._is_awaited(end, node.lateness):
             return self._note(f"The window that ends at {time_text(end)} is not final yet.")
         reach = node.size if isinstance(node, Window) else 0
-        if end - reach < max(self._view.horizons.values(), default=0):
+        horizon = max(self._view.horizons.values(), default=0)
+        if end - reach < horizon and self._state.job.reads_events(node):
             return self._note("What it was worked out from may have expired.")
         return self._cells(record)
 

@@ -123,9 +123,10 @@ class ScratchRun:
         names = [name for name, each in live.job.sources.items() if horizons or not each.is_table]
         copy_mirrors(live, fresh, [name for name in names if name not in self._there])
         for name, node in live.job.nodes.items():
+            if not live.job.reads_events(node):
+                continue  # the rows of its table are gathered again
             if isinstance(node, Log):
-                if node.source.is_event:  # that of a table is gathered again
-                    self._copy(WINDOW.join(name))
+                self._copy(WINDOW.join(name))
             elif horizons:
                 self._copy(
                     WINDOW.join(name), lambda cells: {TICKETED.join(b"", 0): cells[max(cells)]}
@@ -175,7 +176,7 @@ class ScratchRun:
 
     def _is_past(self, table: Table, cells: Cells, horizons: dict[str, int]) -> bool:
         job = self._driver.state.job
-        if table.name in job.nodes:
+        if table.name in job.nodes and job.reads_events(job.nodes[table.name]):
             latest = max((horizons.get(name, 0) for name in job.events), default=0)
             return 0 < _time(table, cells, END) <= (latest and latest + _reach(job, table.name))
         first_live = table.frozen_before(horizons)

@@ -126,12 +126,12 @@ def _needs_beside(state: State, flags: Flags) -> Needs:
 
 def _place(driver: Driver, origins: Sequence[Origin], error: StepError) -> str:
     """Find the line of the root that a step failed on. Mirrors do not keep it, so search."""
-    root = driver.state.job.chains[error.source].root.name
+    root = driver.state.job.chains[error.source].root.name if error.key else None
     known = (file for each in origins if isinstance(each, Files) for file in each.snapshot.files)
-    files = [each for each in known if each[0].source == root and error.key]
+    files = [each for each in known if each[0].source == root]
     if sum(entry.size for _, entry in files) <= MAX_SEARCHED_BYTES:
         for part, _ in files:
-            source = driver.state.job.sources[root]
+            source = driver.state.job.sources[part.source]
             with read_part(source, part) as records:
                 for raw in records:
                     with suppress(InputError):
