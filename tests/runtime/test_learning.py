@@ -9,7 +9,7 @@ import uuid
 
 import pytest
 
-from tests.support.helpers import eventually, full, run, running, served, stream, table
+from tests.support.helpers import eventually, full, run, running, served, stream, table, write
 from tests.support.ranking import JOB, Audience, plain_loop
 from tests.support.upstream import Topic
 from tidemill import open_store
@@ -63,11 +63,15 @@ def test_the_alert_sees_the_model_get_worse(embedded, tmp_path):
 @pytest.mark.services
 def test_kafka_on_beam_with_kills_equals_a_dump_on_spark(hbase, tmp_path):
     audience, prefix, dumped = Audience(1500), f"t{uuid.uuid4().hex[:10]}", f"{hbase}d"
-    run("full", JOB, "--input", audience.write_start(tmp_path / "start"), "--store", hbase)
+    text = (JOB / "job.yaml").read_text()
+    for name in "impression", "click":
+        text = text.replace(f"  {name}:\n", f"  {name}:\n    table: {prefix}.{name}\n", 1)
+    job = write(tmp_path / "job", job_yaml=text, steps_py=(JOB / "steps.py").read_text())
+    run("full", job, "--input", audience.write_start(tmp_path / "start"), "--store", hbase)
     feeds = {Topic(3, f"{prefix}.{name}"): records for name, records in audience.feeds()}
     (conf := tmp_path / "small.yaml").write_text("worker: {batch_records: 150, processes: 1}")
     topics = "kafka://127.0.0.1:9092/" + ",".join(topic.name for topic in feeds)
-    command = "stream", JOB, "--input", topics, "--on", "beam", "--store", hbase, "--conf", conf
+    command = "stream", job, "--input", topics, "--on", "beam", "--store", hbase, "--conf", conf
     for part in range(3):
         for topic, records in feeds.items():
             for record in records[part::3]:
@@ -82,6 +86,6 @@ def test_kafka_on_beam_with_kills_equals_a_dump_on_spark(hbase, tmp_path):
             os.killpg(process.pid, signal.SIGKILL)
     run(*command, "--until-idle")
     archive = audience.write_archive(tmp_path / "archive")
-    run("full", JOB, "--input", archive, "--on", "spark", "--store", dumped)
+    run("full", job, "--input", archive, "--on", "spark", "--store", dumped)
     assert cells(hbase) == cells(dumped)
     check(hbase, audience)
