@@ -10,7 +10,7 @@ from tidemill import Executor
 from tidemill.model.expression import Expression, ExpressionText
 from tidemill.model.schemas import ENTRIES, SourceSchema
 from tidemill.model.spec import Names, Options
-from tidemill.model.times import to_ms
+from tidemill.model.times import to_ms, to_us
 from tidemill.model.types import TYPES
 from tidemill.model.wiring import At, Read, Shape, Wiring
 
@@ -69,7 +69,7 @@ def _ask_at(value: Any, fields: Sequence[str], as_of: str) -> Any:
         return [_ask_at(element, fields, as_of) for element in value]
     if value is None or value[as_of] is None:
         return None
-    asked, time = _ask(value, fields), to_ms(value[as_of])
+    asked, time = _ask(value, fields), to_us(value[as_of])
     return [At(key, time) for key in asked] if isinstance(asked, list) else At(asked, time)
 
 

@@ -12,6 +12,7 @@ from tidemill.formats.message import Message
 from tidemill.jobfile.load import load_job
 from tidemill.model.errors import Rejected, TidemillError
 from tidemill.model.executor import DROP, Executor, batch
+from tidemill.model.queries import QueryTables
 from tidemill.model.records import Record
 from tidemill.runtime.container import Container
 from tidemill.runtime.session import Session
@@ -25,6 +26,7 @@ __all__ = [
     "Executor",
     "Feed",
     "Message",
+    "QueryTables",
     "Record",
     "Rejected",
     "Session",

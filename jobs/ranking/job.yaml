@@ -48,22 +48,24 @@ chains:
     save: {use: put, input: now, table: users}
   click:
     item: {use: lookup, input: click, source: item, by: item_id, as_of: time}
-    kind: {use: compute, input: [click, item], set: {category: "item['category']"}}
-    slim: {use: select, input: kind, fields: [impression_id, user_id, category, time]}
+    placed: {use: compute, input: [click, item], set: {category: "item['category']"}}
+    slim: {use: select, input: placed, fields: [impression_id, user_id, category, time]}
     save: {use: put, input: slim, table: liked}
   # All that a sample knows is as of its impression, so nothing of the future can leak in.
   impression:
     item: {use: lookup, input: impression, source: item, by: item_id, as_of: time}
     user: {use: lookup, input: impression, source: user, by: user_id, as_of: time}
-    shown: {use: lookup, input: impression, source: item_shown, by: item_id, as_of: time}
-    clicked: {use: lookup, input: impression, source: item_clicked, by: item_id, as_of: time}
-    seen: {use: lookup, input: impression, source: user_shown, by: user_id, as_of: time}
-    taken: {use: lookup, input: impression, source: user_clicked, by: user_id, as_of: time}
-    kind: {use: compute, input: [impression, item], set: {category: "item['category']"}}
-    taste: {use: lookup, input: kind, source: taste, by: [user_id, category], as_of: time}
-    features: {use: "steps:features", input: [item, user, shown, clicked, seen, taken, taste]}
-    answer: {use: lookup, input: impression, source: click, by: id}
-    label: {use: "steps:label", input: [impression, features, answer], within_s: 300}
+    item_shown: {use: lookup, input: impression, source: item_shown, by: item_id, as_of: time}
+    item_clicked: {use: lookup, input: impression, source: item_clicked, by: item_id, as_of: time}
+    user_shown: {use: lookup, input: impression, source: user_shown, by: user_id, as_of: time}
+    user_clicked: {use: lookup, input: impression, source: user_clicked, by: user_id, as_of: time}
+    placed: {use: compute, input: [impression, item], set: {category: "item['category']"}}
+    taste: {use: lookup, input: placed, source: taste, by: [user_id, category], as_of: time}
+    features:
+      use: "steps:features"
+      input: [item, user, item_shown, item_clicked, user_shown, user_clicked, taste]
+    click: {use: lookup, input: impression, source: click, by: id}
+    label: {use: "steps:label", input: [impression, features, click], within_s: 300}
     save: {use: put, input: label, table: sample}
 
 folds:

@@ -1,10 +1,9 @@
 import math
 from datetime import timedelta
-from typing import Any
 
 from river import linear_model, optim
 
-from tidemill import Record
+from tidemill import QueryTables, Record
 
 Features = dict[str, float]
 
@@ -43,7 +42,7 @@ def learn(
     return state, [{"name": "newest", **state}, scored]
 
 
-def rank(tables: Any, user: int, item: list[int]) -> list[Record]:
+def rank(tables: QueryTables, user: int, item: list[int]) -> list[Record]:
     """Order some items by how likely this user is to click them now."""
     model, items = _model(tables.get("model", "newest")), tables.get_many("items", item)
     shown, clicked = (tables.get_many(name, item) for name in ("item_shown", "item_clicked"))
@@ -62,7 +61,9 @@ def rank(tables: Any, user: int, item: list[int]) -> list[Record]:
 def _model(state: Record | None, rate: float = 0) -> linear_model.LogisticRegression:
     """Plain SGD has no state but the weights, so these are the whole model."""
     intercept = state["intercept"] if state else 0.0
-    model = linear_model.LogisticRegression(optim.SGD(rate), intercept_init=intercept)
+    model = linear_model.LogisticRegression(
+        optim.SGD(rate), intercept_lr=rate, intercept_init=intercept
+    )
     model._weights.update(state["weights"] if state else {})  # River has no public way to set them
     return model
 

@@ -8,6 +8,8 @@ import pytest
 
 from tests.support.helpers import append, full, rebuild, run, stream, table, write
 from tidemill import TidemillError, open_store
+from tidemill.state.keys import after
+from tidemill.state.layout import CHECKPOINT
 from tidemill.testing import Sandbox, check_parity
 
 JOB = """
@@ -119,6 +121,7 @@ def test_a_fold_that_raises_names_its_key_and_can_be_a_dead_letter(job, embedded
         ("{1, 2}, []", "stored as data, which a set is not"),
         ("[{'model': object()}], []", "which a object is not"),
         ("'x' * (9 << 20), []", "over the limit of 8 MiB"),
+        ("{(moves[0]['amount'], 1): 2}, []", "a key in a fold's state is a number"),
         ("1", r"returns \(state, rows\), not int"),
         ("1, [{'account': 7}]", "a row of another key, account=7"),
         ("1, [{'blance': 7}]", "did you mean 'balance'"),
@@ -155,15 +158,18 @@ def test_a_fold_forgets_the_events_that_expire(embedded, tmp_path):
     text = JOB.replace("time: at,", "time: at, keep: 10d,").replace("10ms", "1h")
     job = write(tmp_path / "job", job_yaml=text, steps_py=STEPS)
     moves = [move(n, n * DAY + 1) for n in range(50)]
-    for some in moves[:25], moves[25:], [], []:
-        stream(job, embedded, feed(tmp_path, *some), processes=1, lease_s=2)
-        time.sleep(2.1 * (not some or some[0]["id"] > 0))
+    stream(job, embedded, feed(tmp_path, *moves[:25]), processes=1, lease_s=1)
+    for some in moves[25:], [], []:
+        stream(job, embedded, feed(tmp_path, *some), processes=1, lease_s=1)
+        time.sleep(1.1)  # what has expired is tidied away a lease later
     full(job, dumped := str(tmp_path / "dumped"), feed(tmp_path / "archive", *moves).parent)
     for location in embedded, dumped:
         assert table(job, location, "balance")[1]["balance"] == 11
         assert len(table(job, location, "visit")) == 11
     with open_store(embedded) as store:
-        assert len(store.scan("bank.state", b"K", b"L", 999)) == 3 * 11
+        assert (
+            len(store.scan("bank.state", CHECKPOINT.start, after(CHECKPOINT.start), 999)) == 3 * 11
+        )
 
 
 @pytest.mark.parametrize(
@@ -187,3 +193,39 @@ def test_check_parity_passes_a_pure_fold_and_names_one_that_is_not(job):
     write(job, steps_py="import time\n" + STEPS.replace('"ids": ids', '"ids": time.time()'))
     with pytest.raises(AssertionError, match="The fold steps:balance gave different results"):
         check_parity(job, moves)
+
+
+def test_events_of_one_millisecond_go_by_their_microseconds(tmp_path):
+    job = write(tmp_path, job_yaml=JOB.replace("at: int", "at: timestamp"), steps_py=STEPS)
+    moves = [move(1, "2024-01-01T00:00:00.000900Z", -1), move(2, "2024-01-01T00:00:00.000100Z")]
+    with Sandbox(job, move=moves) as bank:
+        assert bank.get("balance", 1)["ids"] == [2, 1]
+        assert [(row["id"], row["then_id"]) for row in bank.rows("undone")] == [(2, 1)]
+
+
+def test_a_waiting_fold_never_goes_back_to_an_earlier_watermark(tmp_path):
+    text = JOB.replace("    every: 10ms\n", "    every: 10ms\n    wait: 5ms\n")
+    with Sandbox(write(tmp_path, job_yaml=text, steps_py=STEPS)) as bank:
+        bank.emit("move", move(1, 5), move(2, 15), move(3, 25))
+        bank.advance(100)
+        bank.emit("move", move(4, 6))
+        bank.advance(20)
+        assert bank.get("balance", 1)["ids"] == [1, 2, 3]
+        bank.advance(100)
+        assert bank.get("balance", 1)["ids"] == [1, 4, 2, 3]
+
+
+def test_verify_checks_the_keys_that_a_waiting_fold_is_done_with(embedded, tmp_path):
+    text = JOB.replace("    every: 10ms\n", "    every: 10ms\n    wait: 1s\n")
+    job, now = write(tmp_path / "job", job_yaml=text, steps_py=STEPS), int(time.time() * 1000)
+    full(
+        job,
+        embedded,
+        feed(tmp_path / "in", move(1, 5), move(2, now, account=2)).parent,
+        processes=1,
+    )
+    time.sleep(1)
+    run("verify", job, "--store", embedded)
+    with open_store(embedded) as store:
+        store.replace("balance", {b"1": {}}, store.ticket("bank.state"))
+    assert "missing" in run("verify", job, "--store", embedded, status=1).stdout

@@ -159,9 +159,9 @@ def test_versions_expire_after_the_roots_that_read_them(embedded, tmp_path):
         feed / "log.jsonl", [message(n + 1, None, price(1, 70_000 + n, n * DAY)) for n in range(50)]
     )
     append(feed / "sale.jsonl", [sale(n, 1, n * DAY + 1) for n in range(50)])
-    for _ in range(2):
-        stream(job, embedded, feed, processes=1, lease_s=2)
-        time.sleep(2.1)
+    for _ in range(4):  # the sales go, then the history's horizon follows, each a lease apart
+        stream(job, embedded, feed, processes=1, lease_s=1)
+        time.sleep(1.1)
     with open_store(embedded) as store:
         stored = b"".join(
             v for p in store.pages("sales.state") for c in p.values() for v in c.values()
@@ -179,6 +179,14 @@ def test_versions_expire_after_the_roots_that_read_them(embedded, tmp_path):
         (message(9, None, price(1, 5, None)), "lacks its time, 'since'"),
         (message(9, {"item": 1}, {"item": 1, "cents": 6}), "leaves fields out"),
         (message(9, None, None) | {"op": "t"}, "does not say which rows"),
+        (
+            {
+                "op": "d",
+                "before": {"item": 1},
+                "source": {"table": "price", "file": "l.1", "pos": 9},
+            },
+            "a delete needs its time",
+        ),
     ],
 )
 def test_a_change_that_tells_no_version_stops_the_stream(job, embedded, tmp_path, change, cause):
@@ -198,6 +206,7 @@ def test_a_snapshot_must_say_where_the_changes_are(job, embedded, tmp_path):
     [
         ("history: forever, ", "", "give the source price a `history`"),
         ("time: since, ", "", "name the `time` from which each version holds"),
+        ("source: sold, by: item", "source: priced, by: id", "only a total has a past"),
         ("forever", "30d", "would outlast the `history` of price"),
         ("by: item, as_of: at}\n    shelf", "by: item, as_of: when}\n    shelf", "named 'when'"),
     ],
@@ -210,3 +219,62 @@ def test_a_mistake_is_named(tmp_path, old, new, cause):
 def test_parity(job):
     prices = [price(1, 5, 10, 1), price(2, 6, 30, 1), price(3, 7, 50, 2)]
     check_parity(job, {"price": prices, "sale": [sale(n, n % 3, 8 * n) for n in range(9)]})
+
+
+def test_a_truncate_is_mended_by_a_dump(job, embedded, tmp_path):
+    changes = [message(1, None, price(1, 5, 0)), message(2, None, None) | {"op": "t"}]
+    append(log := tmp_path / "log.jsonl", changes)
+    with pytest.raises(TidemillError, match="does not say which rows"):
+        stream(job, embedded, log, processes=1)
+    sales = [sale(1, 1, 20), sale(2, 1, int(time.time() * 1000) + DAY)]
+    full(job, embedded, snapshot(tmp_path / "last", 3, [], sales, changes), allow_deletes=True)
+    stream(job, embedded, log, processes=1)
+    assert cents(job, embedded) == {1: 5, 2: None}
+
+
+def test_a_root_that_is_about_to_expire_may_still_be_built(embedded, tmp_path):
+    text = JOB.replace("forever", "3d").replace("time: at,", "time: at, keep: 1d,")
+    note = "  note: {id: id, time: at, keep: 1d, fields: {id: int, item: int, at: int}}\n"
+    text = text.replace("  sale: {id", note + "  sale: {id")
+    text += "    noted: {use: lookup, input: sale, source: note, by: id}\n"
+    job, sales = write(tmp_path / "job", job_yaml=text), [sale(1, 1, DAY), sale(2, 1, 11 * DAY)]
+    append(snapshot(tmp_path / "in", 1, [price(1, 5, 0)], sales) / "note.jsonl", sales)
+    full(job, embedded, tmp_path / "in", processes=1)
+    assert cents(job, embedded) == {2: 5}
+
+
+def test_a_snapshots_row_without_a_time_is_named_before_the_dump_takes_effect(
+    job, embedded, tmp_path
+):
+    folder = snapshot(tmp_path / "in", 1, [price(1, 5, 0), price(2, 5, None)], [sale(1, 1, 9)])
+    with pytest.raises(TidemillError, match=r"price.jsonl:2: price item=2 lacks its time"):
+        full(job, embedded, folder, processes=1)
+    full(job, embedded, folder, processes=1, error_budget=1)
+    assert cents(job, embedded) == {1: 5}
+
+
+def test_operators_commands_know_the_stored_versions(job, embedded, tmp_path):
+    sales, where = [sale(1, 1, 20)], ("--store", embedded)
+    full(job, embedded, snapshot(tmp_path / "a", 1, [price(1, 5, 0)], sales), processes=1)
+    append(log := tmp_path / "log.jsonl", [message(1, None, price(1, 7, 50))])
+    stream(job, embedded, log, processes=1)
+    later = snapshot(tmp_path / "b", 2, [price(1, 7, 50)], sales)
+    run("verify", job, "--input", later, *where)
+    run("backfill", job, "price", "--key", 1, "--input", later, *where)
+    assert "a past version" in run("explain", job, "priced", 1, *where).stdout
+    write(job, job_yaml=JOB.replace("time: since", "time: shelf"))
+    assert "the `time` of price" in run("full", job, "--input", later, *where, status=1).stderr
+
+
+def test_versions_and_totals_go_by_microseconds(tmp_path):
+    text = JOB.replace("since: int", "since: timestamp").replace("at: int", "at: timestamp")
+    first, second, third = (f"2024-01-01T00:00:00.000{n}Z" for n in (100, 500, 900))
+    sales = [sale(1, 1, first), sale(2, 1, third)]
+    with Sandbox(
+        write(tmp_path, job_yaml=text), price=[price(1, 5, second)], sale=sales[1:]
+    ) as shop:
+        shop.emit("sale", sales[0])
+        assert [(row["cents"], row["sold"]) for row in shop.rows("priced")] == [
+            (None, None),
+            (5, 1),
+        ]

@@ -7,8 +7,8 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from tests.support.helpers import write
-from tidemill import TidemillError
+from tests.support.helpers import append, stream, write
+from tidemill import TidemillError, open_store
 from tidemill.model.periods import Periods, parse_length
 from tidemill.testing import Sandbox, check_parity
 
@@ -164,3 +164,35 @@ def test_baselines_are_the_keys_own_past_and_all_keys_now(tmp_path):
 def test_a_mistake_is_named(tmp_path, text, cause):
     with pytest.raises(TidemillError, match=cause):
         Sandbox(shop(tmp_path, text))
+
+
+@pytest.mark.parametrize(
+    "above",
+    [
+        "totals: {t: {from: order, time: placed, every: 1d, timezone: Europe/Oslo, %s}}",
+        "folds: {t: {from: order, time: placed, gap: 5m, every: 1d, wait: 3h, %s}}",
+    ],
+)
+def test_a_window_waits_until_the_tables_above_it_are_whole(tmp_path, above):
+    text = f"""
+{above % "values: {n: count}"}
+variables: {{daily: {{from: t, window: 1d, values: {{n: sum(n)}}}}}}
+rules: {{fell: {{when: daily.n < daily.previous.n / 2, send: log}}}}
+receivers: {{log: {{url: "store://alerts"}}}}
+"""
+    with Sandbox(shop(tmp_path, text)) as site:
+        for hour in range(24 * 5):
+            site.upsert("order", order(hour, 1, 1, ms(2023, 1, 2) + hour * HOUR))
+            site.advance(ms(2023, 1, 2) + hour * HOUR)
+        assert len(site.rows("daily")) >= 4
+        assert site.sent("log") == {}
+
+
+def test_a_capture_tools_snapshot_sends_no_alerts(embedded, tmp_path):
+    text = "rules: {fell: {when: hourly.revenue < hourly.previous.revenue / 2, send: log}}\n"
+    job = shop(tmp_path / "job", REVENUE + text + 'receivers: {log: {url: "store://alerts"}}')
+    source = {"table": "order", "file": "log.1", "pos": 4}
+    append(log := tmp_path / "log", [{"op": "r", "after": order(1, 7, 9, HOUR), "source": source}])
+    assert stream(job, embedded, log, processes=1)["alerts"] == 1
+    with open_store(embedded) as store:
+        assert not store.scan("alerts", b"", None, 1)

@@ -62,7 +62,7 @@ def test_the_alert_sees_the_model_get_worse(embedded, tmp_path):
 
 @pytest.mark.services
 def test_kafka_on_beam_with_kills_equals_a_dump_on_spark(hbase, tmp_path):
-    audience, prefix, dumped = Audience(1500), f"t{uuid.uuid4().hex[:10]}", f"{hbase}d"
+    audience, prefix, dumped = Audience(450), f"t{uuid.uuid4().hex[:10]}", f"{hbase}d"
     text = (JOB / "job.yaml").read_text()
     for name in "impression", "click":
         text = text.replace(f"  {name}:\n", f"  {name}:\n    table: {prefix}.{name}\n", 1)

@@ -59,7 +59,7 @@ FAULTS = {
     ],
     "receiver-left-out": [("state/fills.py", "others = release.fills.keys()", "others = set()")],
     "narrow-change": [("runtime/loading.py", "behind.add(upstream.name)", "pass")],
-    "past-not-corrected": [("core/folds.py", "if self._fold.total:", "if False:")],
+    "past-not-corrected": [("core/folds.py", "if fold.total:", "if False:")],
     "row-not-withdrawn": [("core/folds.py", "gone |= dict.fromkeys(withdrawn, key)", "pass")],
     "late-version": [("core/pending.py", "causes, times)", "{}, times)")],
     "stopped-is-healthy": [("operations/status.py", 'worker.state == "stopped" and', "False and")],

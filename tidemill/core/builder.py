@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tidemill.core.context import Context
 from tidemill.core.events.absence import AbsenceOutput
 from tidemill.core.groups import GroupOutput
-from tidemill.core.lease import Lease
+from tidemill.core.lease import LEASE_ATTEMPTS, Lease
 from tidemill.core.lookups import Links, Lookups, Overfull
 from tidemill.core.members import member_output
 from tidemill.core.output import Output
@@ -21,8 +21,6 @@ from tidemill.state.layout import MIRROR
 from tidemill.state.state import View
 from tidemill.state.values import RootLetter
 from tidemill.stores import Cells
-
-LEASE_ATTEMPTS = 3
 
 
 class Page(NamedTuple):

@@ -5,23 +5,24 @@ to replace. docs/protocol.md has the argument.
 """
 
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tidemill.core.activity import Call
 from tidemill.core.context import Context
-from tidemill.core.lease import Lease
+from tidemill.core.lease import LEASE_ATTEMPTS, Lease
 from tidemill.core.members import set_timers
 from tidemill.core.meter import micros_since
 from tidemill.core.pending import Pending
 from tidemill.core.runner import blamed
-from tidemill.model.errors import FoldError, InputError
-from tidemill.model.folds import Event, Fold
+from tidemill.model.errors import FoldError, InputError, TidemillError
+from tidemill.model.folds import Fold, Member
 from tidemill.model.limits import MAX_RECORD_BYTES
 from tidemill.model.records import Record, pack
+from tidemill.model.schemas import Table
 from tidemill.model.times import END_OF_TIME, time_text
 from tidemill.state.claims import claim, claim_late
-from tidemill.state.folds import Head, Ledger, Period
+from tidemill.state.folds import Head, KeyPeriod, Ledger
 from tidemill.state.layout import CHECKPOINT
 from tidemill.state.members import outdated
 from tidemill.state.rows import RowCodec
@@ -32,21 +33,22 @@ ROUND_BYTES, MOST_PERIODS = 8 << 20, 4000
 """What one round reads and writes, so that neither memory nor a lease depends on the history."""
 
 
-class Round(NamedTuple):
-    """Some periods that were folded under one ticket. Their checkpoints are stored."""
-
-    rows: dict[bytes, Cells]
-    """To be written. One with no cells is to be removed."""
-    since: dict[bytes, int]
-    """By key, the time from which its state may have changed."""
-    pending: Pending
-    """Its garbage is the marks and old checkpoints, which a retry would need to find its work."""
-    left: list[bytes]
-    """The keys with more periods to go, which have a new mark."""
-    claims: dict[bytes, bytes]
+Write = Callable[[Table, Mapping[bytes, Cells], int], Pending]
 
 
-class Folder:
+class Stretch(NamedTuple):
+    """The periods of one key that one round folds."""
+
+    changed_at: int
+    """The time from which its state may differ from what was stored."""
+    before: Checkpoint
+    start: int
+    periods: list[int]
+    rest: int | None
+    """Where the periods begin that are left for a later round, if there are any."""
+
+
+class FoldRunner:
     """Works off one fold's marks, in rounds. With `until`, it leaves the periods due after that."""
 
     def __init__(self, context: Context, fold: Fold, until: int = END_OF_TIME) -> None:
@@ -60,57 +62,30 @@ class Folder:
         self._room = 16
         """How many periods the next round may have."""
 
-    def marked(self, keys: Collection[bytes]) -> dict[bytes, Head]:
-        """Read these before a round's ticket. Only then does each later ticket see their events."""
-        heads = self._ledger.heads(keys).items()
-        return {key: head for key, head in heads if head.marks and head.first_marked < self._stop}
+    def run(self, keys: list[bytes], write: Write) -> Iterator[Pending]:
+        """Yield after each round. The caller must prune its garbage, or the marks never go."""
+        size = self._context.tuning.page_rows
+        for left in (keys[at : at + size] for at in range(0, len(keys), size)):
+            lapses = 0
+            # Read before the ticket: every later ticket is then sure to see these marks' events.
+            while left and (seen := self._marked(left)):
+                lease = Lease(self._context)
+                if self._fold.name in self._state.view().release.unready:
+                    return  # it lacks events, until the dump that gathers them folds every key
+                pending, left = self._round(seen, lease, write)
+                if (lapses := lapses + 1 if lease.is_over else 0) == LEASE_ATTEMPTS:
+                    raise TidemillError(
+                        f"{self._fold.name} keeps outlasting its ticket: raise lease_s"
+                    )
+                yield pending
 
-    def round(self, seen: Mapping[bytes, Head], lease: Lease) -> Round:
-        ledger, periods = self._ledger, self._fold.periods
-        since = {key: head.first_marked for key, head in self.marked(seen).items()}
-        resumed = ledger.resume([(key, periods.start(at)) for key, at in since.items()])
-        starts = {key: start for (key, _), (_, start) in resumed.items()}
-        since |= {key: starts[key] for key, asked in resumed if starts[key] < asked}
-        planned, rest = self._plan(starts)
-        members = ledger.members((key, start) for key in planned for start in planned[key])
-        made: dict[Period, Checkpoint] = {}
-        ended = {}
-        for (key, _), (checkpoint, _) in resumed.items():
-            for start in planned[key]:
-                events = ledger.events(members[key, start])
-                made[key, start] = checkpoint = self.advance(checkpoint, key, start, events)
-            ended[key] = checkpoint
-        self._report(ended, lease.ticket)
-
-        claims = {ledger.checkpoint_row(*at): pack(each) for at, each in made.items()}
-        ledger.note_given((row, start) for (_, start), each in made.items() for row in each.rows)
-        given_up, garbage = claim(self._state, claims, lease.ticket, _rows_of)
-        left = [key for key, start in rest.items() if start < self._stop]
-        rows = self._rows(made, given_up, starts, left)
-        ledger.mark(rest)
-        set_timers(self._context, self._fold, (at for at in rest.items() if at[1] >= self._stop))
-
-        oldest = lease.ticket - self._context.tuning.lease_ms
-        for at, cells in members.items():
-            if names := outdated(cells, oldest):
-                garbage[ledger.events_row(*at)] = names
-        garbage |= {ledger.head_row(key): seen[key].marks for key in since}
-        size = sum(sum(map(len, each.values())) for each in (claims, *members.values()))
-        self._room = min(4 * self._room, MOST_PERIODS, 1 + len(made) * ROUND_BYTES // (size + 1))
-        pending, kind = Pending(garbage=[garbage]), (self._fold.name, None)
-        if self._fold.total:  # as of some time, it leaves out the events of that very time
-            pending.keys[kind] = dict.fromkeys(since, "")
-            pending.times[kind] = {key: time + 1 for key, time in since.items()}
-        return Round(rows, since, pending, left, claims)
-
-    def redo(self, late: Round, ticket: int) -> None:
-        """After writing too late, have the next round look at all that this one touched."""
-        claim_late(self._state, late.claims, ticket)
-        self._ledger.mark(late.since)
-        late.left[:] = late.since
+    def run_all(self, write: Write, part: int = 0, parts: int = 1) -> Iterator[Pending]:
+        """As `run`, for every marked key in one of so many parts."""
+        for heads in Ledger(self._state, self._fold).scan_heads(part, parts):
+            yield from self.run([key for key in heads if heads[key].marks], write)
 
     def advance(
-        self, before: Checkpoint, key: bytes, start: int, events: Sequence[Event]
+        self, before: Checkpoint, key: bytes, start: int, events: Sequence[Member]
     ) -> Checkpoint:
         """Return the checkpoint after one period. A failure is kept in it, and in all after it."""
         fold, logic = self._fold, self._ledger.logic
@@ -135,34 +110,101 @@ class Folder:
             context.counts[f"step micros:{self._label}"] += micros_since(started)
             context.counts["folded"] += len(events)
 
-    def _plan(self, starts: Mapping[bytes, int]) -> tuple[dict[bytes, list[int]], dict[bytes, int]]:
-        """Return the periods of each key for this round, and where any others begin."""
-        planned, rest, share = {}, {}, max(2, self._room // max(1, len(starts)))
-        for key, (found, more) in self._ledger.following(starts).items():
-            planned[key] = taken = [start for start in found[:share] if start < self._stop]
-            if (start := found[len(taken)] if found[len(taken) :] else more) is not None:
-                rest[key] = start
-        return planned, rest
+    def _marked(self, keys: Collection[bytes]) -> dict[bytes, Head]:
+        heads = self._ledger.heads(keys).items()
+        return {key: head for key, head in heads if head.marks and head.first_marked < self._stop}
+
+    def _round(
+        self, seen: Mapping[bytes, Head], lease: Lease, write: Write
+    ) -> tuple[Pending, list[bytes]]:
+        """Fold some periods under one ticket. Also returns the keys that need another round."""
+        ledger, fold, ticket = self._ledger, self._fold, lease.ticket
+        # The marks are read again, since others may have come before our ticket.
+        stretches = self._plan(self._marked(seen))
+        members = ledger.members(
+            (key, at) for key, each in stretches.items() for at in each.periods
+        )
+        made = self._fold_all(stretches, members, ticket)
+        claims = {ledger.checkpoint_row(*period): pack(each) for period, each in made.items()}
+        rest = {key: each.rest for key, each in stretches.items() if each.rest is not None}
+        left = [key for key in rest if rest[key] < self._stop]
+        changed = {key: each.changed_at for key, each in stretches.items()}
+
+        def fold_again() -> None:
+            claim_late(self._state, claims, ticket)
+            ledger.mark(changed)
+            left.extend(changed.keys() - left)
+
+        with lease.redo_if_lapsed(fold_again):
+            ledger.note_given((row, at) for (_, at), each in made.items() for row in each.rows)
+            given_up, garbage = claim(self._state, claims, ticket, _rows_of)
+            ledger.mark(rest)
+            set_timers(self._context, fold, ((key, rest[key]) for key in rest.keys() - left))
+            pending = write(fold.table, self._rows(made, given_up, stretches), ticket)
+
+        oldest = ticket - self._context.tuning.lease_ms
+        replaced = {
+            ledger.events_row(*at): outdated(cells, oldest) for at, cells in members.items()
+        }
+        garbage |= {row: names for row, names in replaced.items() if names}
+        pending.garbage.append(garbage | {ledger.head_row(key): seen[key].marks for key in changed})
+        if fold.total:  # for the roots that have read it as of some time
+            pending.keys[fold.name, None] = dict.fromkeys(changed, "")
+            pending.times[fold.name, None] = changed
+        self._make_room(len(made), [claims, *members.values()])
+        return pending, left
+
+    def _make_room(self, periods: int, cells: Sequence[Cells]) -> None:
+        """Size the next round by the bytes that this one's periods took."""
+        size = sum(sum(map(len, each.values())) for each in cells)
+        self._room = min(4 * self._room, MOST_PERIODS, 1 + periods * ROUND_BYTES // (size + 1))
+
+    def _fold_all(
+        self, stretches: Mapping[bytes, Stretch], members: Mapping[KeyPeriod, Cells], ticket: int
+    ) -> dict[KeyPeriod, Checkpoint]:
+        made, ended = {}, {}
+        for key, stretch in stretches.items():
+            checkpoint = stretch.before
+            for start in stretch.periods:
+                events = self._ledger.events(members[key, start])
+                made[key, start] = checkpoint = self.advance(checkpoint, key, start, events)
+            ended[key] = checkpoint
+        self._report(ended, ticket)
+        return made
+
+    def _plan(self, heads: Mapping[bytes, Head]) -> dict[bytes, Stretch]:
+        ledger, stretches = self._ledger, {}
+        marked = {key: self._fold.periods.start(head.first_marked) for key, head in heads.items()}
+        resumed = {key: found for (key, _), found in ledger.resume(marked.items()).items()}
+        following = ledger.following({key: start for key, (_, start) in resumed.items()})
+        share = max(2, self._room // max(1, len(heads)))
+        for key, (before, start) in resumed.items():
+            periods, rest = following[key]
+            taken = [each for each in periods[:share] if each < self._stop]
+            rest = periods[len(taken)] if periods[len(taken) :] else rest
+            changed_at = start if start < marked[key] else heads[key].first_marked
+            stretches[key] = Stretch(changed_at, before, start, taken, rest)
+        return stretches
 
     def _rows(
         self,
-        made: Mapping[Period, Checkpoint],
+        made: Mapping[KeyPeriod, Checkpoint],
         given_up: Mapping[bytes, set[bytes]],
-        starts: Mapping[bytes, int],
-        left: Collection[bytes],
+        stretches: Mapping[bytes, Stretch],
     ) -> dict[bytes, Cells]:
-        """Each row is as the latest period that gives it has it."""
+        """Each row is as the latest period that gives it has it. With no cells, it is to go."""
         ledger, rows, gone = self._ledger, dict[bytes, Cells](), dict[bytes, bytes]()
         for (key, start), checkpoint in made.items():
             withdrawn = given_up.get(ledger.checkpoint_row(key, start), set())
             rows |= {row: cells for row, cells in checkpoint.rows.items() if row not in withdrawn}
             gone |= dict.fromkeys(withdrawn, key)
-        # A row that the last period has, as a model's, must not go back in time meanwhile.
-        last = ledger.previous([(key, self._stop) for key in left])
-        ahead = ledger.checkpoints({(key, start) for (key, _), start in last.items()} - made.keys())
-        later = {row for checkpoint in ahead.values() for row in checkpoint.rows}
+        # A row that a later round will come to, as a model's, must not go back in time meanwhile.
+        ahead = {(key, each.rest) for key, each in stretches.items() if each.rest is not None}
+        last = ledger.previous([(key, self._stop) for key, _ in ahead])
+        ahead |= {(key, start) for (key, _), start in last.items()} - made.keys()
+        later = {row for each in ledger.checkpoints(ahead).values() for row in each.rows}
         for row in gone.keys() - rows.keys() - later:
-            rows[row] = ledger.last_given(gone[row], row, starts[gone[row]])
+            _, rows[row] = ledger.last_given(key := gone[row], row, stretches[key].start)
         return {row: cells for row, cells in rows.items() if row not in later}
 
     def _row(self, key: bytes, record: Record) -> tuple[bytes, Cells]:

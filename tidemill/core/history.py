@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from tidemill.core.versions import past_versions
 from tidemill.core.writer import Writer
 from tidemill.model import history
 from tidemill.model.change import TOMBSTONE, Change
@@ -25,7 +26,7 @@ def add_current(writer: Writer, source: SourceSchema, start: bytes, stop: bytes)
             for row, c in page.items()
             if (value := newest(c, floor))
         ]
-        writer.prune(writer.absorb(writer.past_versions(rows)))
+        writer.prune(writer.absorb(past_versions(writer.state.job, rows)))
         yield
 
 
@@ -39,12 +40,12 @@ def end_missing(
         rows, gone = state.get([mirror + row[INDEX.parent] for row in page]), []
         for row, cells in page.items():
             if not newest(rows.get(mirror + (key := row[INDEX.parent])), floor):
-                held = history.as_of(_versions(past, cells), END_OF_TIME)
+                held = history.as_of(_versions(past, cells), 1000 * END_OF_TIME)
                 if held and held[ORDER] < floor[STAMP.version]:
                     gone.append(
                         Change(source.name, key, floor[STAMP.version], TOMBSTONE, "", b"", time)
                     )
-        writer.prune(writer.absorb(writer.past_versions(gone)))
+        writer.prune(writer.absorb(past_versions(writer.state.job, gone)))
         yield
 
 
@@ -55,7 +56,7 @@ def forget_versions(
     state, indexes = writer.state, writer.mirror.indexes[past.name]
     for page in state.pages(indexes[source.key.fields].prefix, size=KEYS_AT_ONCE):
         known = (_versions(past, cells) for cells in page.values())
-        keys = {past.key.of(each) for its in known for each in history.expired(its, horizon)}
+        keys = {past.key.of(each) for its in known for each in history.expired(its, 1000 * horizon)}
         rows = state.get([writer.mirror.prefixes[past.name] + key for key in keys])
         parents = {
             i.prefix + p for i in indexes.values() for c in rows.values() for p in i.parents(c)

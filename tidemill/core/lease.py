@@ -11,6 +11,9 @@ from contextlib import contextmanager
 from tidemill.core.context import Context
 from tidemill.model.errors import TakenOver
 
+LEASE_ATTEMPTS = 3
+"""Work that outlasts this many in a row never fits in one."""
+
 
 class Lease:
     """Takes a ticket from the store, and knows for how long writes under it are safe."""

@@ -7,25 +7,30 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from tidemill.core.context import Context
 from tidemill.core.output import Output, Staged
+from tidemill.model.change import TOOLS_SNAPSHOT, Change, split_version
 from tidemill.model.errors import InputError
 from tidemill.model.folds import Fold
 from tidemill.model.job import Job, Log, Window
 from tidemill.model.limits import MAX_RECORD_BYTES, TOO_LARGE
 from tidemill.model.records import Record, pack
 from tidemill.model.schemas import Table
-from tidemill.model.times import key_time, time_key
+from tidemill.model.times import key_time, now_ms, time_key
 from tidemill.state.folds import Ledger
-from tidemill.state.layout import FOLD_EVENTS, MEMBER, PLACED, TIMER_CELL, WINDOW
+from tidemill.state.layout import FOLD_EVENTS, MEMBER, PLACED, TIMER_CELL, TOOL_LOADING, WINDOW
 from tidemill.state.members import GONE, member_id
-from tidemill.state.state import View
+from tidemill.state.state import State, View
 from tidemill.state.timers import Timers
 from tidemill.stores import Cells
+
+SNAPSHOT_PAUSE_MS = 60_000
+"""A capture tool's snapshot is taken to be over once no row of it has come for this long."""
 
 
 class MemberOutput(Output, ABC):
     """`owned` has each root's packed members, by where they are `PLACED`.
 
     Its step gives a root's packed `keys`, its `time`, and the `payload` that it adds to each.
+    For a fold it gives the `exact` time too, in microseconds.
     """
 
     prefix: bytes
@@ -84,7 +89,7 @@ class FoldOutput(MemberOutput):
 
     def _placed(self, root: bytes, record: Record) -> Iterator[tuple[bytes, bytes]]:
         fold, [key], time = self._fold, record["keys"], record["time"]
-        event = pack((time, self.table.root.key.decode(root), record["payload"]))
+        event = pack((record["exact"], self.table.root.key.decode(root), record["payload"]))
         yield self.prefix + key + time_key(fold.periods.start(time)), fold.tag + event
 
 
@@ -101,7 +106,7 @@ class LogOutput(MemberOutput):
             timers[int.from_bytes(row[WINDOW.end])].add(TIMER_CELL.join(row[WINDOW.shard]))
         if members:
             context.state.put(members)
-            Timers(context.state, self._log.name).set(timers, context.quiet_until)
+            Timers(context.state, self._log.name).set(timers, _quiet_until(context))
         return []
 
     def _placed(self, root: bytes, record: Record) -> Iterator[tuple[bytes, bytes]]:
@@ -131,3 +136,18 @@ def set_timers(context: Context, fold: Fold, periods: Iterable[tuple[bytes, int]
         timers[fold.due(start)].append(TIMER_CELL.join(zlib.crc32(key) % context.job.shards, key))
     if timers:
         Timers(context.state, fold.name).set(timers, context.quiet_until)
+
+
+def note_tools_snapshot(state: State, changes: Iterable[Change]) -> None:
+    """While a capture tool sends a table's old rows, its past windows are only half there."""
+    logs = (node for node in state.job.nodes.values() if isinstance(node, Log))
+    if any(not log.source.is_event for log in logs) and any(
+        split_version(change.version).run == TOOLS_SNAPSHOT for change in changes
+    ):
+        state.note(TOOL_LOADING, now_ms())
+
+
+def _quiet_until(context: Context) -> int:
+    """As in a dump, windows that had ended by such a snapshot raise alerts without sending them."""
+    seen = context.quiet_until or context.state.noted(TOOL_LOADING) or 0
+    return seen if context.quiet_until or now_ms() < seen + SNAPSHOT_PAUSE_MS else 0

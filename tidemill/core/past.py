@@ -20,14 +20,14 @@ from tidemill.model.schemas import SINCE, SourceSchema, declared_name
 from tidemill.model.times import from_ms, time_key, time_text
 from tidemill.model.wiring import At, Read
 from tidemill.state.cells import children
-from tidemill.state.folds import Ledger, Period
+from tidemill.state.folds import KeyPeriod, Ledger
 from tidemill.state.layout import INDEX
 from tidemill.state.state import State
 from tidemill.state.walks import link_prefix
 from tidemill.stores import Cells
 
 Moment = tuple[bytes, int]
-"""A packed key, and the time as of which its row is wanted."""
+"""A packed key, and the time in microseconds as of which its row is wanted."""
 Asked = dict[Moment, list[bytes]]
 """With the roots that want each."""
 
@@ -46,7 +46,7 @@ class PastReads:
         for root, at in zip(roots, wanted, strict=True):
             if type(at) is list:
                 yield list(self.ask(read, [root] * len(at), at))
-            elif at and not read.timeline and at.time < self._horizons.get(read.source, at.time):
+            elif at and not read.timeline and self._is_forgotten(read.source, at.time):
                 raise InputError(
                     f"{declared_name(read.source)} has no history from before "
                     f"{time_text(self._horizons[read.source])}: give it a longer one, and run "
@@ -90,6 +90,9 @@ class PastReads:
         kept = (row for row in rows if row and versions.parent(row) == parent)
         return sorted(kept, key=itemgetter(*versions.key.fields))
 
+    def _is_forgotten(self, source: str, time: int) -> bool:
+        return source in self._horizons and time < 1000 * self._horizons[source]
+
     @cached_property
     def _horizons(self) -> Mapping[str, int]:
         return self._state.release().horizons
@@ -98,7 +101,7 @@ class PastReads:
         if not read.timeline:
             return self._mirror.indexes[read.source][read.fields].key.encode(at.values)
         group = self._job.tables[declared_name(read.timeline)].group
-        start = [from_ms(group.periods.start(at.time))] if group and group.periods else []
+        start = [from_ms(group.periods.start(at.time // 1000))] if group and group.periods else []
         return self._job.folds[read.timeline].key.encode([*at.values, *start])
 
     def _read(self, read: Read, asked: Asked) -> "Versions":
@@ -113,7 +116,7 @@ class PastReads:
         """Before the read, so that a change which it misses is sure to find the root."""
         start, sets = link_prefix(self._chain, read), defaultdict[bytes, set[bytes]](set)
         for (key, time), roots in asked.items() if self._ticket else ():
-            sets[start + key].update(time_key(time) + root for root in roots)
+            sets[start + key].update(time_key(time // 1000) + root for root in roots)
         if sets:
             self._state.store.enter(self._state.sets, sets, self._ticket)
 
@@ -157,9 +160,9 @@ def totals(
     """Return the rows that a total had just before these times, where it had one."""
     assert fold.total
     ledger, values, found = Ledger(state, fold), fold.total, dict[Moment, Record | InputError]()
-    times: dict[Period, list[int]] = defaultdict(list)
+    times: dict[KeyPeriod, list[int]] = defaultdict(list)
     for key, time in sorted(asked):
-        times[key, fold.periods.start(time)].append(time)
+        times[key, fold.periods.start(time // 1000)].append(time)
     heads = ledger.heads({key for key, _ in times})
     periods = [period for period in times if period[0] in heads]
     resumed, members = ledger.resume(periods), ledger.members(periods)

@@ -16,7 +16,8 @@ from tidemill.state.walks import Cause, Walk, link_prefix
 
 Roots = dict[bytes, str]
 """By key, the place of a change that reached the root, for messages."""
-Kind = tuple[str, tuple[str, ...] | None]
+Keyed = tuple[str, tuple[str, ...] | None]
+"""What some keys are of: a source or a timeline, or with these fields an index."""
 
 
 @dataclass
@@ -24,7 +25,7 @@ class Pending:
     """Changes that are in the mirrors, and whose roots have yet to be built."""
 
     size: int = 0
-    keys: dict[Kind, dict[bytes, str]] = field(default_factory=dict)
+    keys: dict[Keyed, dict[bytes, str]] = field(default_factory=dict)
     """By source, the keys that changed. With the fields of an index, the parents that they name."""
     garbage: list[Garbage] = field(default_factory=list)
     """To prune last. Until the roots are built, a retry needs these cells to find them."""
@@ -32,7 +33,7 @@ class Pending:
     """The changes to some fields that found no row to take the others from."""
     reach: Literal["all", "direct", "indirect"] = "all"
     """A direct root has the key that changed, or is the parent of a child that did."""
-    times: dict[Kind, dict[bytes, int]] = field(default_factory=dict)
+    times: dict[Keyed, dict[bytes, int]] = field(default_factory=dict)
     """For the `keys` of a history or a timeline: the first time as of which each has changed."""
     unfolded: dict[str, set[bytes]] = field(default_factory=dict)
     """By fold, the keys that have new marks."""
@@ -106,6 +107,6 @@ def affected(
         yield from keys.items()
 
 
-def _kind(read: Read) -> Kind:
+def _kind(read: Read) -> Keyed:
     """Return the entry of `Pending.keys` that has the keys which a read may have asked for."""
     return read.timeline or read.source, read.fields if read.children else None

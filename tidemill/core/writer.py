@@ -3,24 +3,24 @@
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing
 from functools import partial
 from itertools import islice
 from operator import attrgetter
 from typing import Any, Literal, Protocol, TypeVar
 
-from tidemill.core.builder import LEASE_ATTEMPTS, Builder, Page
+from tidemill.core.builder import Builder, Page
 from tidemill.core.cascades import Cascader
 from tidemill.core.context import Context
 from tidemill.core.events.intake import Intake, expire_again, keeps
-from tidemill.core.folds import Folder
-from tidemill.core.lease import Lease
-from tidemill.core.pending import Kind, Pending, Roots, affected, merged, split
+from tidemill.core.folds import FoldRunner
+from tidemill.core.members import note_tools_snapshot
+from tidemill.core.pending import Pending, Roots, affected, merged, split
 from tidemill.core.runner import Watch
 from tidemill.core.sink import TableSinks
 from tidemill.core.skipping import Skipper
+from tidemill.core.versions import changed_times, check_wholesale, past_versions
 from tidemill.formats.decoder import FULL_ROWS
-from tidemill.model import history
 from tidemill.model.change import (
     CONDITIONAL,
     EVERY_KEY,
@@ -32,7 +32,7 @@ from tidemill.model.change import (
     position_of,
     ticket_version,
 )
-from tidemill.model.errors import InputError, TakenOver, TidemillError
+from tidemill.model.errors import InputError, TakenOver
 from tidemill.model.job import Chain, Job
 from tidemill.model.records import pack
 from tidemill.model.schemas import Table
@@ -43,7 +43,6 @@ from tidemill.state.batches import BatchMarker
 from tidemill.state.cache import Cache, renew_tokens
 from tidemill.state.cells import accepted, floor_for, newest
 from tidemill.state.fanouts import PAGE_ROWS, FanOuts
-from tidemill.state.folds import Ledger
 from tidemill.state.keys import after
 from tidemill.state.layout import MIRROR
 from tidemill.state.mirror import Parent
@@ -115,7 +114,6 @@ class Writer:
         self._cascader = Cascader(context)
         self._expires = bool(keeps(job))
         self._last_view: View | None = None
-        self._leaves_marks = False
 
     def apply(
         self,
@@ -135,10 +133,12 @@ class Writer:
         counts = Counter(map(attrgetter("source"), changes))
         with self._batch.in_progress():  # first, so that a new fence waits for an earlier view
             view = self._view(afresh=True)
-            past = self.past_versions(changes)  # which a snapshot does not make stale
+            past = past_versions(self._job, changes)  # which a snapshot does not make stale
             changes = fences.not_stale(self.state, changes, view)
             stale, changes = counts.total() - len(changes), changes + past
             wholesale = [change for change in changes if change.key == EVERY_KEY]
+            check_wholesale(self._job, wholesale)
+            note_tools_snapshot(self.state, changes)
             cascades = [change for change in wholesale if change.value]
             changes = self.admit([c for c in changes if c.key != EVERY_KEY], bool(cascades))
             absorb = partial(Writer.absorb, view=view, is_logged=is_logged)
@@ -163,17 +163,6 @@ class Writer:
             self._reject_patches(pending.patches, view.generation)
         self.counts.update(changes=counts.total(), stale=stale)
         self.counts.update({f"from:{source}": number for source, number in counts.items()})
-
-    def past_versions(self, changes: Iterable[Change]) -> list[Change]:
-        """Return what these changes add to the sources that keep history."""
-        job, found = self._job, list[Change]()
-        for change in changes if job.histories else ():
-            if past := job.histories.get(change.source):
-                try:
-                    found += history.versions(job.sources[change.source], past, change)
-                except InputError as error:
-                    raise InputError(f"{change.place}: {error}".removeprefix(": ")) from None
-        return found
 
     def admit(self, changes: list[Change], keeps_all: bool = False) -> list[Change]:
         """Log events for their windows, and return the changes that the mirrors should get.
@@ -228,22 +217,25 @@ class Writer:
         keys = _changed_keys(altering, parents)
         for row, stamps in marks.items():
             garbage.setdefault(row, []).extend(stamps)
-        times = _changed_times(self._job, parents) if self._job.histories else {}
+        times = changed_times(self._job, parents) if self._job.histories else {}
         return Pending(len(changes), keys, [garbage], _lacking(latest, rows, floors), times=times)
 
-    def propagate(self, pending: Pending, give_way: Callable[[], None] | None = None) -> None:
+    def propagate(
+        self, pending: Pending, give_way: Callable[[], None] | None = None, folds: bool = True
+    ) -> None:
         """Build and write all that follows from some absorbed changes, layer by layer, and prune.
 
         The newest work goes first, so that only one share of each layer is in memory. Work in the
-        background goes in small pages, and calls `give_way` before each.
+        background goes in small pages, and calls `give_way` before each. Unless it `folds`, it
+        only marks their keys, and `fold_all` must follow.
         """
-        self._fold_marked(pending)
+        self._fold_marked(pending.unfolded if folds else {})
         work = [(pending, self.find_roots(pending))]
         while work:
             pending, shares = work[-1]
             if pages := next(shares, None):
                 next_layer = merged(self._build_all(pages, give_way))
-                self._fold_marked(next_layer)
+                self._fold_marked(next_layer.unfolded if folds else {})
                 work.append((next_layer, self.find_roots(next_layer)))
             else:
                 self.prune(pending)
@@ -299,36 +291,11 @@ class Writer:
         self, name: str, keys: Collection[bytes], until: int = END_OF_TIME
     ) -> Iterator[Pending]:
         """Fold these keys as far as their marks ask. The caller propagates or prunes each round."""
-        fold, lapses = self._job.folds[name], 0
-        folder = Folder(self.context, fold, until)
-        for left in _pieces(sorted(keys), self._tuning.page_rows):
-            while left and (marked := folder.marked(left)):
-                lease = Lease(self.context)
-                if name in self._view(afresh=True).release.unready:
-                    return  # it lacks events, until the dump that gathers them folds every key
-                done = folder.round(marked, lease)
-                with lease.redo_if_lapsed(partial(folder.redo, done, lease.ticket)):
-                    written = self.write(fold.table, done.rows, lease.ticket)
-                if (lapses := (lapses + 1) * lease.is_over) == LEASE_ATTEMPTS:
-                    raise TidemillError(
-                        f"the fold {name} keeps outlasting its ticket: raise lease_s"
-                    )
-                yield merged([written, done.pending])
-                left = done.left
+        return FoldRunner(self.context, self._job.folds[name], until).run(sorted(keys), self.write)
 
     def fold_all(self, name: str, until: int, part: int = 0, parts: int = 1) -> Iterator[Pending]:
-        """As `fold`, for every marked key in one of so many parts."""
-        for heads in Ledger(self.state, self._job.folds[name]).scan_heads(part, parts):
-            yield from self.fold(name, [key for key in heads if heads[key].marks], until)
-
-    @contextmanager
-    def leaving_marks(self) -> Iterator[None]:
-        """For work that touches each key's whole history many times. `fold_all` must follow."""
-        self._leaves_marks = True
-        try:
-            yield
-        finally:
-            self._leaves_marks = False
+        runner = FoldRunner(self.context, self._job.folds[name], until)
+        return runner.run_all(self.write, part, parts)
 
     def tell_receivers(self, table: Table, rows: Collection[bytes]) -> None:
         for name, outbox in self._outboxes:
@@ -374,8 +341,8 @@ class Writer:
             self._last_view = self.state.view()
         return self._last_view
 
-    def _fold_marked(self, pending: Pending) -> None:
-        for name, keys in () if self._leaves_marks else pending.unfolded.items():
+    def _fold_marked(self, marked: Mapping[str, Collection[bytes]]) -> None:
+        for name, keys in marked.items():
             for folded in self.fold(name, keys):
                 self.propagate(folded)
 
@@ -479,16 +446,6 @@ def _changed_keys(changes: list[Change], parents: list[Parent]) -> dict[Any, dic
         if (place := keys[source, None].get(key)) is not None:
             keys[source, fields][parent] = place
     return keys
-
-
-def _changed_times(job: Job, parents: list[Parent]) -> dict[Kind, dict[bytes, int]]:
-    """Return `Pending.times`. A version's key ends in its time and its kind."""
-    times: dict[Kind, dict[bytes, int]] = defaultdict(dict)
-    for source, fields, parent, key in parents:
-        if job.sources[source].is_history:
-            since, known = job.sources[source].key.decode(key)[-2], times[source, fields]
-            known[parent] = min(int(since), known.get(parent, END_OF_TIME))
-    return times
 
 
 def _pieces(items: list[T], size: int) -> list[list[T]]:

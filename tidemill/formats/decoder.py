@@ -17,6 +17,7 @@ from tidemill.model.errors import InputError, unknown
 from tidemill.model.job import Job
 from tidemill.model.limits import MAX_IGNORED, MAX_RECORD_BYTES
 from tidemill.model.schemas import SourceSchema
+from tidemill.model.times import to_ms
 from tidemill.model.upstreams import Upstream
 
 FORMATS = {"debezium": debezium, "canal": canal, "maxwell": maxwell}
@@ -139,21 +140,12 @@ class Decoder:
             following = self._cascades(source, given, position, made)
         else:
             following = []
-        for each in (*made, *following) if self._job.histories else ():
-            if each.source in self._job.histories:
-                self._check_for_history(each)
-        if source.name in self._job.histories:
+        if source.name in self._job.histories and given.op != "truncate":
             made = self._dated(source, given, message, made)
         if source.gathers_tables and given.op != "truncate" and not given.is_tombstone:
             shard = _shard(given)
             made = [replace(each, value=change.from_shard(each.value, shard)) for each in made]
         return following if source.name in self.parents else made + following
-
-    def _check_for_history(self, made: Change) -> None:
-        try:
-            history.check(self._job.sources[made.source], made)
-        except InputError as error:
-            raise (Unfollowable(*error.args) if made.key == change.EVERY_KEY else error) from None
 
     def _dated(
         self, source: SourceSchema, given: RowChange, message: Message, made: list[Change]
@@ -162,17 +154,26 @@ class Decoder:
 
         Where the archive begins, that is the only trace of the version that a change replaced.
         """
-        before, row = b"", respelled(source, given.before or {})
-        if row.keys() >= source.types.keys() and not any(
-            map(debezium.is_unavailable, row.values())
-        ):
-            with suppress(InputError):
-                known = {field: row[field] for field in source.types}
-                before = change.keyed(source, given.spell(source, known) if given.spell else known)[
-                    1
-                ]
-        time = given.time_ms if type(given.time_ms) is int else message.time_ms
+        time = given.time_ms if type(given.time_ms) is int else message.time_ms or None
+        if time is None and not made[-1].value:
+            raise InputError(f"{source.name} keeps `history`, so a delete needs its time, as ts_ms")
+        for each in made:
+            history.check(source, each)
+        before = b""
+        with suppress(InputError):
+            before = self._before(source, given)
         return [replace(each, time_ms=time, before=before) for each in made]
+
+    def _before(self, source: SourceSchema, given: RowChange) -> bytes:
+        """Return the record that a change replaced, or nothing unless it tells all of that."""
+        row = respelled(source, given.before or {})
+        if any(f not in row or debezium.is_unavailable(row[f]) for f in source.types):
+            return b""
+        known = {field: row[field] for field in source.types}
+        _, value = change.keyed(source, given.spell(source, known) if given.spell else known)
+        time = source.unpack(value)[source.options.time or ""]
+        # Where PostgreSQL logs only the key, Debezium fills columns that are NOT NULL with zeros.
+        return b"" if time is None or (given.lsn and not to_ms(time)) else value
 
     def _cascades(
         self, source: SourceSchema, given: RowChange, at: Position, made: list[Change]

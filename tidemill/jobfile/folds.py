@@ -17,15 +17,15 @@ from tidemill.model.folds import Advance, Fold
 from tidemill.model.limits import MAX_GROUP_KEY_BYTES
 from tidemill.model.periods import Periods
 from tidemill.model.records import Key, Record, Schema
-from tidemill.model.schemas import SourceSchema, Table, history_of
+from tidemill.model.schemas import SourceSchema, Table, timeline_of
 from tidemill.model.spec import Folding, FoldSpec, SequenceSpec, SessionSpec, Stored
-from tidemill.model.times import END_OF_TIME, to_ms
+from tidemill.model.times import END_OF_TIME, to_ms, to_us
 from tidemill.model.types import TYPES, Type
 
 SPAN = {"start": TYPES["timestamp"], "end": TYPES["timestamp"]}
 
 
-class Kind(NamedTuple):
+class Variant(NamedTuple):
     """What tells one kind of fold from another."""
 
     fields: Mapping[str, Type]
@@ -44,16 +44,18 @@ class Folds:
 
     def timeline(self, name: str) -> Fold:
         """Return the fold that has a total as it was at any time. Raises ValueError."""
-        if (hidden := history_of(name)) in self.folds:
+        if (hidden := timeline_of(name)) in self.folds:
             return self.folds[hidden]
         (spec, values, summed), total = self._tables.totals[name], self._tables.tables[name]
         assert total
         assert total.group
         root, time = total.root, spec.time or total.root.options.time
-        if not time or root.types.get(time) is None:
+        if not time:
             raise ValueError(
                 f"give the total {name} a `time`: the records of {root.name} have none"
             )
+        if not check_time(self._document, ("totals", name, "time"), time, root.types):
+            raise ValueError(f"the `time` of the total {name} has a mistake")
 
         def member(record: Record) -> Any:
             if (row := summed(record)) is DROP:
@@ -91,34 +93,35 @@ class Folds:
                 document.report(where, f"name the `time` of {root.name}'s records", at_key=True)
             with document.catching((*where, "where")):
                 condition = checked(spec.where, root.types) if spec.where else None
-            kind = self._kind(where, spec, root)
-        if problems or not kind:
+            variant = self._variant(where, spec, root)
+        if problems or not variant:
             return None
         key = Key(spec.by, root.types)
 
         def member(record: Record) -> Any:
             if condition and not condition.of(record):
                 return DROP
-            return _members(key, record, record[time], kind.payload_of(record))
+            return _members(key, record, record[time], variant.payload_of(record))
 
         use = spec.use if isinstance(spec, FoldSpec) else ""
         chain = self._tables.gather(name, root, member, use)
         start = None if use else "start"
-        table = Table(name, spec, root, kind.fields, kind.key, time=start, chain=chain)
+        table = Table(name, spec, root, variant.fields, variant.key, time=start, chain=chain)
         self.folds[name] = Fold(
             table,
             key,
             Periods.of(spec.every, spec.timezone),
             tag(spec, _typed(root)),
-            kind.payload,
-            kind.advance,
+            variant.payload,
+            variant.advance,
             spec.wait,
             _expires_with(root, time),
             use,
+            gap=spec.gap if isinstance(spec, SessionSpec) else 0,
         )
         return table
 
-    def _kind(self, where: Where, spec: Folding, root: SourceSchema) -> Kind | None:
+    def _variant(self, where: Where, spec: Folding, root: SourceSchema) -> Variant | None:
         if isinstance(spec, FoldSpec):
             return self._own(where, spec, root)
         by = {field: root.types[field] for field in spec.by}
@@ -128,7 +131,7 @@ class Folds:
             return self._sequences(where, spec, root, by)
         assert isinstance(spec, SessionSpec)
         _, values = self._tables.summing(where, spec, root, [*by, *SPAN])
-        return Kind(
+        return Variant(
             by | SPAN | values.types,
             [*by, "start"],
             lambda record: values.start([record]),
@@ -136,7 +139,7 @@ class Folds:
             folds.sessions(spec.gap, values),
         )
 
-    def _own(self, where: Where, spec: FoldSpec, root: SourceSchema) -> Kind | None:
+    def _own(self, where: Where, spec: FoldSpec, root: SourceSchema) -> Variant | None:
         document, types, key = self._document, Schema(spec.fields, ()).types, spec.key or spec.by
         if not key or key[: len(spec.by)] != spec.by:
             message = "give a `key` that begins with the fields of `by`"
@@ -154,12 +157,12 @@ class Folds:
             document.report((*where, "use"), f"it must take (state, events) and `params`: {error}")
         else:
             advance = folds.by_function(partial(function, **spec.params))
-            return Kind(types, key, lambda record: record, root.typed, advance)
+            return Variant(types, key, lambda record: record, root.typed, advance)
         return None
 
     def _sequences(
         self, where: Where, spec: SequenceSpec, root: SourceSchema, by: dict[str, Type]
-    ) -> Kind:
+    ) -> Variant:
         tests = []
         for option in "first", "then":
             with self._document.catching((*where, option)):
@@ -174,7 +177,7 @@ class Folds:
             return found if any(found) else DROP
 
         advance = folds.sequences(spec.within, root.key)
-        return Kind(by | id | SPAN | then, [*by | id], roles, folds.Roles, advance)
+        return Variant(by | id | SPAN | then, [*by | id], roles, folds.Roles, advance)
 
 
 def _members(key: Key, record: Record, moment: Any, payload: Any) -> Any:
@@ -186,7 +189,7 @@ def _members(key: Key, record: Record, moment: Any, payload: Any) -> Any:
         raise InputError(f"its key is over the limit of {MAX_GROUP_KEY_BYTES} bytes")
     if abs(time := to_ms(moment)) >= END_OF_TIME:
         raise InputError("its time lies past the year 9999; an int counts milliseconds")
-    return {"keys": [packed], "time": time, "payload": payload}
+    return {"keys": [packed], "time": time, "payload": payload, "exact": to_us(moment)}
 
 
 def _typed(root: SourceSchema) -> dict[str, str]:

@@ -1,8 +1,7 @@
 """Read a job file, and report every mistake in it at once."""
 
-import graphlib
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from tidemill.jobfile.code import Code
 from tidemill.jobfile.document import Document
 from tidemill.jobfile.folds import Folds
 from tidemill.jobfile.mappings import defined_in, written_out
+from tidemill.jobfile.order import Order
 from tidemill.jobfile.outputs import check_outputs
 from tidemill.jobfile.sources import check_foreign_keys
 from tidemill.jobfile.subchains import Placed, lay_out
@@ -22,6 +22,7 @@ from tidemill.jobfile.ways import with_ways
 from tidemill.model.errors import JobError, unknown
 from tidemill.model.history import versions_source
 from tidemill.model.job import Chain, Job, Step
+from tidemill.model.queries import Query
 from tidemill.model.spec import JobSpec, QuerySpec, ReceiverSpec, SubchainSpec
 from tidemill.model.upstreams import Upstream
 
@@ -54,16 +55,16 @@ def _load(document: Document) -> Job:
     spec = document.validate(JobSpec, document.data)
     known = Tables(document)
     folds = Folds(known, code)
-    variables = Variables(known, folds.folds)
+    variables = Variables(known)
     known.check_all()
     chains, placed = _chains(document, code, known, folds)
     _check_written(document, document.section("tables"), chains)
     # First, so that a total's timeline has a new event before any root asks for it.
     chains = {name: chain.steps for name, chain in known.gatherers.items()} | chains
     roots = {name: name for name in chains} | {n: c.root.name for n, c in known.gatherers.items()}
-    needs = _needs(known, chains, roots)
-    levels = _levels(document, needs)
-    _check_timed(document, known, variables, folds, needs, chains, roots)
+    order = Order(known, folds.folds, chains, roots)
+    levels = order.levels()
+    order.check_timers(variables.nodes.keys() | variables.absences.keys())
     queries = _queries(document, code)
     receivers = {
         name: document.validate(ReceiverSpec, raw, ("receivers", name))
@@ -103,7 +104,7 @@ def _load(document: Document) -> Job:
         imports=frozenset(code.imports | set(spec.requires)),
         levels=levels,
         shards=spec.shards,
-        nodes=variables.awaiting([name for name, f in ordered.items() if f.wait is not None]),
+        nodes=order.scheduled(variables.nodes, ordered),
         folds=ordered,
         queries=queries,
         absences=variables.absences,
@@ -187,71 +188,13 @@ def _chains(
     return chains, placed
 
 
-def _reads(root: str, steps: Iterable[Step]) -> list[str]:
-    return [root, *(step.read.timeline or step.read.source for step in steps if step.read)]
-
-
-def _needs(
-    known: Tables, chains: Mapping[str, Iterable[Step]], roots: Mapping[str, str]
-) -> dict[str, list[str]]:
-    """Return, for each chain, those whose tables it reads."""
-    written = ((step.table, name) for name, steps in chains.items() for step in steps)
-    writers = {table: name for table, name in written if table not in known.inputs}
-    return {
-        name: [writers[read] for read in _reads(roots[name], steps) if read in writers]
-        for name, steps in chains.items()
-    }
-
-
-def _check_timed(
-    document: Document,
-    known: Tables,
-    variables: Variables,
-    folds: Folds,
-    needs: Mapping[str, list[str]],
-    chains: Mapping[str, Iterable[Step]],
-    roots: Mapping[str, str],
-) -> None:
-    """Timers fire in one order: folds, then windows, then rules. None may feed an earlier kind."""
-    late = {*variables.nodes, *variables.absences}
-    for name, chain in known.gatherers.items():
-        [table], above = chain.tables, [name]
-        if table in folds.folds and folds.folds[table].wait is None:
-            continue
-        for each in above:
-            above += [other for other in needs[each] if other not in above]
-        for read in sorted(late & {r for each in above for r in _reads(roots[each], chains[each])}):
-            where = (
-                ("folds", table, "wait") if table in folds.folds else ("variables", table, "from")
-            )
-            document.report(where, f"its rows follow from {read}, which has timers of its own")
-
-
-def _queries(document: Document, code: Code) -> dict[str, Callable[..., Any]]:
+def _queries(document: Document, code: Code) -> dict[str, Query]:
     found = {}
     for name, raw in document.section("queries").items():
         if spec := document.validate(QuerySpec, raw, ("queries", name)):
-            try:
-                found[name] = code.function(spec.use)
-            except JobError as error:
-                document.report(("queries", name, "use"), str(error))
+            with document.catching(("queries", name, "use")):
+                found[name] = Query(code.function(spec.use))
     return found
-
-
-def _levels(document: Document, needs: Mapping[str, list[str]]) -> list[list[str]]:
-    sorter = graphlib.TopologicalSorter(needs)
-    try:
-        sorter.prepare()
-    except graphlib.CycleError as error:
-        cycle = " -> ".join(error.args[1])
-        message = f"these chains read each other's tables, or their own: {cycle}"
-        named = next(filter(document.section("chains").__contains__, error.args[1]), "")
-        document.report(("chains", named), message, at_key=True)
-    levels = []
-    while ready := sorter.get_ready():
-        levels.append(list(ready))
-        sorter.done(*ready)
-    return levels
 
 
 def _check_written(

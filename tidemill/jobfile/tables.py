@@ -208,9 +208,9 @@ class Tables(Mapping[str, SourceSchema | None]):
                 document.report(where, message, at_key=True)
             elif every and not time:
                 document.report((*where, "every"), f"name the `time` of {root.name}'s records")
-            elif every and time:
+            elif time and every:
                 check_time(document, (*where, "time"), time, root.types)
-            elif spec.timezone:
+            if spec.timezone and not every:
                 document.report((*where, "timezone"), "`timezone` is for the periods of `every`")
         if problems:
             return None

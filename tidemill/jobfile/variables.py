@@ -1,7 +1,7 @@
 """Check the variables and the rules."""
 
 import ast
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from datetime import date, datetime
 from typing import Any
@@ -14,7 +14,6 @@ from tidemill.model.aggregates import DECIMAL, FLOAT, Aggregates, checked, numbe
 from tidemill.model.errors import InputError, unknown
 from tidemill.model.executor import DROP
 from tidemill.model.expression import Expression, parse
-from tidemill.model.folds import Fold
 from tidemill.model.job import Absence, Chain, Formula, Log, Node, Rule, Window
 from tidemill.model.limits import MAX_GROUP_KEY_BYTES, MAX_PERIODS
 from tidemill.model.periods import Periods
@@ -29,30 +28,12 @@ END, ALERT_ID = "end_ms", "alert_id"
 
 
 class Variables:
-    def __init__(self, known: Tables, folds: Mapping[str, Fold]) -> None:
-        self._tables, self._document, self._folds = known, known.document, folds
+    def __init__(self, known: Tables) -> None:
+        self._tables, self._document = known, known.document
         self.nodes: dict[str, Node] = {}
         self.absences: dict[str, Absence] = {}
         known.declare("variables", self._variable)
         known.declare("rules", self._rule)
-
-    def awaiting(self, folds: Sequence[str]) -> dict[str, Node]:
-        """Return the nodes, each with all that it awaits. These folds have timers."""
-        above: dict[str, set[str]] = {}
-        awaits: dict[str, set[str]] = {}
-        for name, node in self.nodes.items():
-            reads = dict(node.reads)
-            above[name] = {name}.union(*map(above.__getitem__, reads))
-            awaits[name] = set[str]().union(*map(awaits.__getitem__, reads))
-            if isinstance(node, Log) and not node.source.is_event:
-                awaits[name].update(folds)
-            for each in node.references.values() if isinstance(node, Formula) else ():
-                awaits[name].update(above[each.variable] if each.is_across_keys else ())
-        order = [*folds, *self.nodes]
-        return {
-            name: replace(node, awaits=tuple(each for each in order if each in awaits[name]))
-            for name, node in self.nodes.items()
-        }
 
     def _variable(self, name: str, raw: Any) -> Table | None:
         where = "variables", name
@@ -129,8 +110,7 @@ class Variables:
         else:
             typed = {field: kind.name for field, kind in source.types.items()}
             title = f"the rows of {source.name} in {name}"
-            lateness = spec.lateness + self._delay(source)
-            log = replace(log, name=title, lateness=lateness, tag=tag(spec, typed))
+            log = replace(log, name=title, lateness=spec.lateness, tag=tag(spec, typed))
             member = _member(log, spec.time or options.time or "", condition, values)
             chain = self._tables.gather(name, source, member)
         self.nodes.setdefault(title, log)
@@ -157,14 +137,6 @@ class Variables:
                 f"its rows expire with {origin.name}, which would look like a fall: read those "
                 "events, or a total of them by period",
             )
-
-    def _delay(self, source: SourceSchema) -> int:
-        """Return how long after its time a row may come, by the folds and events above it."""
-        if not (table := source.table):
-            return source.options.lateness
-        fold = self._folds.get(table.name)
-        own = fold.wait + fold.periods.length if fold and fold.wait is not None else 0
-        return max(own, self._delay(table.root))
 
     def _formula(
         self, name: str, texts: Mapping[Where, str], names: set[str]

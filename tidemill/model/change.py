@@ -76,7 +76,7 @@ class Change(msgspec.Struct, frozen=True, array_like=True, gc=False, omit_defaul
     """Where it was read, for messages: a file and line, or a partition and offset."""
     replaces: bytes = b""
     """The lowest version that `collapse` has left out for its sake."""
-    time_ms: int = 0
+    time_ms: int | None = None
     before: bytes = b""
     """For a source that keeps history: when it was committed, and the record that it replaced."""
 
@@ -192,6 +192,12 @@ def version(epoch: int, position: Position, run: int = AFTER_EVERY_RUN) -> bytes
 def just_above(version: bytes) -> bytes:
     """Return the version of a dump's record that was replayed. Runs are even, so no dump has it."""
     return version and (int.from_bytes(version) | 1).to_bytes(len(version))
+
+
+def floorless(packed: bytes) -> bytes:
+    """Return a version in the same order, which counts even where no floor has reached its dump."""
+    *head, run = _VERSION.unpack(packed)
+    return _VERSION.pack(*head, run if run >> 56 else run | 1 << 56)
 
 
 def just_below(version: bytes) -> bytes:

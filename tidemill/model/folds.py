@@ -14,11 +14,11 @@ from tidemill.model.errors import InputError
 from tidemill.model.periods import Periods
 from tidemill.model.records import Key, Record, pack
 from tidemill.model.schemas import Table
-from tidemill.model.times import from_ms
+from tidemill.model.times import from_us
 
-Event = tuple[int, tuple[Any, ...], Any]
-"""A time, the key of the root, and what the fold needs of that root."""
-Advance = Callable[[bytes, Record, Sequence[Event]], tuple[bytes, Sequence[Record]]]
+Member = tuple[int, tuple[Any, ...], Any]
+"""An event as it is stored: its time in microseconds, its root's key, and a payload."""
+Advance = Callable[[bytes, Record, Sequence[Member]], tuple[bytes, Sequence[Record]]]
 """From a packed state, the key and one period's events, to the next state and its rows.
 
 The first state is empty. Each is packed before the next period gets it, so a fold that goes on from
@@ -49,6 +49,8 @@ class Fold:
     """The user's function, as MODULE:NAME."""
     total: Aggregates | None = None
     """Set for a timeline, whose state is what the total had summed up to."""
+    gap: int = 0
+    """For sessions: how long after its last event a row may still grow."""
     lateness = 0
     """As for a window, whose timers are due that much later. A fold's include its `wait`."""
 
@@ -62,7 +64,7 @@ class Fold:
         return f"{self.name} by ({', '.join(self.key.fields)}) every {self.periods}"
 
     @cached_property
-    def unpack(self) -> Callable[[bytes], list[Event]]:
+    def unpack(self) -> Callable[[bytes], list[Member]]:
         event = tuple[int, tuple[self.table.root.key.classes], self.payload]  # type: ignore[name-defined]
         return msgspec.msgpack.Decoder(list[event]).decode
 
@@ -72,7 +74,7 @@ class Fold:
 
 
 def by_function(function: Callable[..., Any]) -> Advance:
-    def advance(state: bytes, key: Record, events: Sequence[Event]) -> Any:
+    def advance(state: bytes, key: Record, events: Sequence[Member]) -> Any:
         result = function(unpack_state(state), [record for _, _, record in events])
         if not (isinstance(result, tuple) and len(result) == 2):
             raise InputError(f"a fold returns (state, rows), not {type(result).__name__}")
@@ -87,16 +89,16 @@ def sessions(gap: int, values: Aggregates) -> Advance:
     """The state is the last session. Its row is given again in each period in which it grows."""
     unpack = msgspec.msgpack.Decoder(tuple[int, int, values.summary]).decode  # type: ignore[name-defined]
 
-    def advance(state: bytes, key: Record, events: Sequence[Event]) -> Any:
+    def advance(state: bytes, key: Record, events: Sequence[Member]) -> Any:
         start, end, summary = unpack(state) if state else (0, 0, None)
         parts, touched = [] if summary is None else [summary], {}
         for time, _, summary in events:
-            if not parts or time - end > gap:
+            if not parts or time - end > 1000 * gap:
                 start, parts = time, []
             parts.append(summary)
             touched[start] = (end := time), parts
         rows = [
-            key | {"start": from_ms(first), "end": from_ms(last)} | values.finish(values.merge(its))
+            key | {"start": from_us(first), "end": from_us(last)} | values.finish(values.merge(its))
             for first, (last, its) in touched.items()
         ]
         return pack((start, end, values.merge(parts))), rows
@@ -116,20 +118,20 @@ def sequences(within: int, id: Key) -> Advance:
     unpack = msgspec.msgpack.Decoder(list[tuple[int, tuple[id.classes]]]).decode  # type: ignore[name-defined]
     later = [f"then_{field}" for field in id.fields]
 
-    def advance(state: bytes, key: Record, events: Sequence[Event]) -> Any:
+    def advance(state: bytes, key: Record, events: Sequence[Member]) -> Any:
         waiting, rows = unpack(state) if state else [], list[Record]()
         for time, root, roles in events:
             if roles.is_then:
-                then = dict(zip(later, root, strict=True)) | {"end": from_ms(time)}
+                then = dict(zip(later, root, strict=True)) | {"end": from_us(time)}
                 rows += (
-                    key | dict(zip(id.fields, first, strict=True)) | {"start": from_ms(at)} | then
+                    key | dict(zip(id.fields, first, strict=True)) | {"start": from_us(at)} | then
                     for at, first in waiting
-                    if time - at <= within
+                    if time - at <= 1000 * within
                 )
                 waiting = []
             if roles.is_first:
                 waiting.append((time, root))
-        return pack([each for each in waiting if time - each[0] <= within]), rows
+        return pack([each for each in waiting if time - each[0] <= 1000 * within]), rows
 
     return advance
 
@@ -137,7 +139,7 @@ def sequences(within: int, id: Key) -> Advance:
 def running_total(values: Aggregates) -> Advance:
     unpack = msgspec.msgpack.Decoder(values.summary).decode
 
-    def advance(state: bytes, key: Record, events: Sequence[Event]) -> Any:
+    def advance(state: bytes, key: Record, events: Sequence[Member]) -> Any:
         earlier = [unpack(state)] if state else []
         return pack(values.merge([*earlier, *(summary for _, _, summary in events)])), []
 
@@ -153,13 +155,17 @@ def unpack_state(data: bytes) -> Any:
 
 
 def _as_data(value: Any) -> Any:
-    """Refuse whatever would not come back as it went in. Only a tuple changes, into a list."""
+    """Refuse whatever would not come back as it went in. But for two things, it does:
+
+    A tuple becomes a list, unless it is a key, and a timestamp is in UTC.
+    """
     kind = type(value)
     if kind is dict:
         if all(type(v) in PLAIN for part in (value, value.values()) for v in part):
             return value
-        if any(type(key) not in (*PLAIN, tuple) for key in value):
-            raise InputError("the keys of a dict in a fold's state are numbers, texts or tuples")
+        parts = (part for key in value for part in (key if type(key) is tuple else [key]))
+        if any(type(part) not in PLAIN for part in parts):
+            raise InputError("a key in a fold's state is a number, a text, or a tuple of those")
         return {key: _as_data(each) for key, each in value.items()}
     if kind in (list, tuple):
         return [each if type(each) in PLAIN else _as_data(each) for each in value]

@@ -17,6 +17,7 @@ from tidemill.model.executor import Executor
 from tidemill.model.expression import Expression
 from tidemill.model.folds import Fold
 from tidemill.model.periods import HOUR, Periods
+from tidemill.model.queries import Query
 from tidemill.model.records import Key, Record, pack
 from tidemill.model.schemas import SourceSchema, Table, history_of
 from tidemill.model.spec import AbsenceSpec, Pace, ReceiverSpec, RuleSpec, SourceSpec
@@ -64,6 +65,10 @@ class Chain:
 
     It is apart from its root's own chain, so that it does not run again for what that one reads.
     """
+
+    @property
+    def is_gatherer(self) -> bool:
+        return bool(self.own_name)
 
     @property
     def name(self) -> str:
@@ -216,7 +221,7 @@ class Job:
     absences: dict[str, Absence] = field(default_factory=dict)
     folds: dict[str, Fold] = field(default_factory=dict)
     """With the timelines of totals. Each comes after those that it follows from."""
-    queries: dict[str, Callable[..., Any]] = field(default_factory=dict)
+    queries: dict[str, Query] = field(default_factory=dict)
     receivers: dict[str, ReceiverSpec] = field(default_factory=dict)
     upstreams: dict[str, Upstream] = field(default_factory=dict)
     """Always with the nameless one."""

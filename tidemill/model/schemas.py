@@ -22,16 +22,20 @@ EVENT_ID = "event_id"
 ENTRIES = "entries"
 """The field of a `newest` or `top` table that lists a key's records."""
 SINCE = "(since)"
-"""The field of a past version that says from when it held."""
+"""The field of a past version that says from when it held, in microseconds."""
 
 
 def history_of(name: str) -> str:
-    """Name a source's past versions, or a total's timeline. No job file can spell that."""
+    """Name a source's past versions. No job file can spell that."""
     return f"{name}~history"
 
 
+def timeline_of(total: str) -> str:
+    return f"{total}~timeline"
+
+
 def declared_name(name: str) -> str:
-    """Undo `history_of`."""
+    """Undo either."""
     return name.partition("~")[0]
 
 

@@ -61,3 +61,12 @@ def time_key(time: int) -> bytes:
 
 def key_time(data: bytes) -> int:
     return int.from_bytes(data) - END_OF_TIME
+
+
+def to_us(moment: int | date) -> int:
+    """Periods go by milliseconds, but order and `as_of` by all that a timestamp has."""
+    return 1000 * to_ms(moment) + (moment.microsecond % 1000 if isinstance(moment, datetime) else 0)
+
+
+def from_us(us: int) -> datetime:
+    return EPOCH + timedelta(microseconds=us)

@@ -28,7 +28,7 @@ Way = tuple[Hop, ...]
 
 
 class At(NamedTuple):
-    """The values of a key, and the time in milliseconds as of which its row is wanted."""
+    """The values of a key, and the time in microseconds as of which its row is wanted."""
 
     values: tuple[Any, ...]
     time: int

@@ -230,7 +230,12 @@ class Erasure:
     def _described(self, row: bytes, owners: Mapping[bytes, str]) -> str:
         for source in self._state.job.sources.values():
             if row[PREFIX] == MIRROR.join(source.name):
-                return f"the source {source.name} {source.key.describe(row[MIRROR.key])}"
+                key = source.key.describe(row[MIRROR.key])
+                if source.is_history:
+                    return (
+                        f"{source.name} {key}: a past version, which goes only with its `history`"
+                    )
+                return f"the source {source.name} {key}"
         owner = owners.get(row[PREFIX])
         return f"{self._state.table} {_shown(row)}" + (f", of the {owner}" if owner else "")
 

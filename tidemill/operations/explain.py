@@ -13,7 +13,7 @@ from tidemill.core.builder import Builder
 from tidemill.core.context import Context
 from tidemill.core.events import rules, windows
 from tidemill.core.events.absence import due
-from tidemill.core.folds import Folder
+from tidemill.core.folds import FoldRunner
 from tidemill.core.trace import Tracer, plain
 from tidemill.jobfile.variables import ALERT_ID, END
 from tidemill.model.caveats import is_unfollowed
@@ -157,7 +157,7 @@ class _Working:
         stop = fold.periods.start(head.first_marked) if head and head.marks else END_OF_TIME
         if stop < END_OF_TIME:
             self.doubt = f"Its events from {time_text(stop)} on have yet to be folded."
-        folder, checkpoint = Folder(self._context, fold), Checkpoint(ledger.logic)
+        folder, checkpoint = FoldRunner(self._context, fold), Checkpoint(ledger.logic)
         row, cells, given = self._codec.key(self._key), Cells(), None
         for start in sorted(start for start in periods if start < stop):
             checkpoint = folder.advance(checkpoint, key, start, ledger.events(periods[start]))

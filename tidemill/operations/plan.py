@@ -136,7 +136,7 @@ class Planning:
         state, job = self.driver.state, self.driver.state.job
         if part == WINDOWS or not job.chains[part].sources <= job.inputs.keys():
             return False
-        if job.chains[part].own_name or any(read.as_of for read in job.chains[part].reads):
+        if job.chains[part].is_gatherer or any(read.as_of for read in job.chains[part].reads):
             return False
         shapes = state.release().shapes
         return not any(
@@ -158,8 +158,7 @@ class Planning:
         with open_origins(self.driver, self.input, self.as_of, names) as origins:
             loads = []
             for origin in origins:
-                parts = origin.take(None, unless_given=(0, 0, 1)).parts
-                for part in (part for part in parts if part.source):
+                for part in origin.take(None, unless_given=(0, 0, 1)).parts:
                     source = scratch.job.sources[part.source]
                     version = origin.upstream.version(source, (0, 0, 1), AFTER_EVERY_RUN)
                     loads.append(Load(part, STAMP.join(0, version)))

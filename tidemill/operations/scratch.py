@@ -1,5 +1,6 @@
 """Run a job afresh in a scratch store, and compare its tables with the live ones."""
 
+import logging
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -24,13 +25,16 @@ from tidemill.runtime.tasks import checks
 from tidemill.runtime.tasks.compare import differences
 from tidemill.runtime.tasks.load import Load
 from tidemill.state.cells import newest
-from tidemill.state.layout import MIRROR, THRESHOLD, TICKETED, WINDOW
+from tidemill.state.folds import Ledger
+from tidemill.state.layout import MIRROR, STAMP, THRESHOLD, TICKETED, WINDOW
 from tidemill.state.letters import DeadLetters
 from tidemill.state.rows import RowCodec
 from tidemill.state.state import State
 from tidemill.state.timers import Timers, oldest_timer
 from tidemill.state.values import Difference
 from tidemill.stores import Cells, open_store
+
+log = logging.getLogger("tidemill")
 
 
 def open_scratch(driver: Driver, location: str | None, stack: ExitStack) -> State:
@@ -61,7 +65,11 @@ def copy_mirrors(live: State, scratch: State, names: Iterable[str]) -> None:
             at = live.job.upstream_of(source).version(source, position)
             for page in live.pages(writer.mirror.prefixes[name]):
                 values = {row[MIRROR.key]: newest(c, floors[name]) for row, c in page.items()}
-                writer.prune(writer.absorb([Change(name, k, at, values[k], "") for k in values]))
+                versions = {
+                    r[MIRROR.key]: max(page[r])[STAMP.version] for r in page if source.is_history
+                }
+                copies = [Change(name, k, versions.get(k, at), values[k], "") for k in values]
+                writer.prune(writer.absorb(copies))
 
 
 class ScratchRun:
@@ -85,6 +93,10 @@ class ScratchRun:
         self._final = (
             min(self._final, oldest_timer(live) or END_OF_TIME, now_ms() - lateness) - 1000
         )
+        for name in job.folds.keys() & job.timed.keys():  # whose windows end before its timers
+            self._final = min(
+                self._final, (Timers(live, name).first() or END_OF_TIME) - lateness - 1
+            )
         for name in job.nodes:
             self._copy(THRESHOLD.join(name))
         # What is a dead letter there will be one here.
@@ -95,6 +107,8 @@ class ScratchRun:
         conf = self._driver.conf.model_copy(update={"worker": tuning})
         driver = replace(self._driver, state=self.fresh, conf=conf)
         if self._input:
+            # A dump adds to the versions that a store has, and its input may lack the old ones.
+            copy_mirrors(live, self.fresh, [past.name for past in job.histories.values()])
             passes.full(
                 driver,
                 self._input,
@@ -114,7 +128,22 @@ class ScratchRun:
             for state in (live, self.fresh)
             if (Timers(state, name).first() or END_OF_TIME) <= now_ms()
         }
-        return behind.union(*(job.chains[part].tables for part in job.parts_reading(behind)))
+        found = {name for part in job.parts_reading(behind) for name in job.chains[part].tables}
+        if unchecked := sorted((found & job.tables.keys()) - job.nodes.keys()):
+            log.warning("%s: not checked, while a fold above has periods due", ", ".join(unchecked))
+        return set(unchecked)
+
+    def _is_unfolded(self, table: Table, row: bytes) -> bool:
+        """Say if a period gives this row that one of the stores has yet to fold, as it waits."""
+        fold = self._driver.state.job.folds.get(table.name)
+        if not (fold and fold.wait is not None):
+            return False
+        if (key := RowCodec(table).packed(row, fold.key)) is None:
+            return False
+        ledgers = [Ledger(state, fold) for state in (self._driver.state, self.fresh)]
+        heads = (head for ledger in ledgers for head in ledger.heads([key]).values())
+        marked = [fold.periods.start(head.first_marked) for head in heads if head.marks]
+        return bool(marked) and max(each.last_given(key, row)[0] for each in ledgers) >= min(marked)
 
     def _copy_inputs(self) -> None:
         """What has expired cannot be worked out again, so what came of it is taken as it stands."""
@@ -167,7 +196,7 @@ class ScratchRun:
         for each in differences(table, expected, stored, keys):
             cells = expected.get(each.row) or stored[each.row]
             is_open = END in table.types and _time(table, cells, END) >= self._final
-            if is_open or table.name in self._awaited:
+            if is_open or table.name in self._awaited or self._is_unfolded(table, each.row):
                 self.counts["in flight"] += 1
             elif not self._is_past(
                 table, cells, horizons_of_extra if each.kind == "extra" else horizons

@@ -115,7 +115,7 @@ def fill_indexes(dump: Dump, names: Iterable[str]) -> None:
 
 def _mend_tables(dump: Dump, chains: Collection[Chain], release: Release) -> None:
     job, since = dump.state.job, release.build_ticket
-    gathered = {name: chain.name for chain in chains if chain.own_name for name in chain.tables}
+    gathered = {name: chain.name for chain in chains if chain.is_gatherer for name in chain.tables}
     written = {name for chain in chains for name in chain.tables} - gathered.keys()
     tables = [table for name, table in job.tables.items() if name in written]
     groups = [table.name for table in tables if table.group]

@@ -76,7 +76,7 @@ class Full:
         self._taken = {name: origin.take(dump.run) for name, origin in self._origins.items()}
         parts = [part for taken in self._taken.values() for part in taken.parts]
         self._archive = [p for p in parts if isinstance(p, Part) and p.source in self._job.events]
-        self._changes = [part for part in parts if isinstance(part, Part) and not part.source]
+        self._changes = [part for taken in self._taken.values() for part in taken.changes]
         self._parts = [part for part in parts if part.source in self._job.captured]
         self._polled = [source for source in self._job.inputs.values() if source.options.poll]
 

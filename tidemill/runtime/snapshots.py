@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tidemill.connectors.files.parts import Part
-from tidemill.connectors.files.snapshot import Snapshot, write_snapshot
+from tidemill.connectors.files.snapshot import CHANGES, Snapshot, write_snapshot
 from tidemill.core.database import Database
 from tidemill.core.meter import labelled
 from tidemill.core.source import source_class
@@ -47,6 +47,8 @@ class Taken(NamedTuple):
     tables: dict[str, Any] = {}  # noqa: RUF012
     database: str = ""
     is_long: bool = False
+    changes: Sequence[Part] = ()
+    """The files of the log's messages, if some source keeps history."""
 
 
 class Origin(ABC):
@@ -94,7 +96,11 @@ class Files(Origin):
         is_lacking = unless_given and snapshot.given_position(as_of) is None
         position = unless_given if unless_given and is_lacking else snapshot.position(as_of)
         is_long = sum(entry.size for entry in snapshot.entries()) > LONG_LOAD_BYTES
-        return Taken(position, self._driver.parts(snapshot), snapshot.manifest(), is_long=is_long)
+        found = self._driver.parts(snapshot)
+        parts, changes = (
+            [p for p in found if (p.kind == CHANGES) == each] for each in (False, True)
+        )
+        return Taken(position, parts, snapshot.manifest(), is_long=is_long, changes=changes)
 
 
 class Live(Origin):

@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from operator import itemgetter
 from typing import NamedTuple
 
-from tidemill.model.folds import Event, Fold
+from tidemill.model.folds import Fold, Member
 from tidemill.model.times import END_OF_TIME, key_time, time_key
 from tidemill.state.keys import after
 from tidemill.state.layout import (
@@ -34,7 +34,7 @@ from tidemill.stores import Cells
 BLOCK_PERIODS = 256
 BLOCKS_AT_ONCE = 4
 
-Period = tuple[bytes, int]
+KeyPeriod = tuple[bytes, int]
 """A packed key, and the start of one of its periods."""
 
 
@@ -52,10 +52,11 @@ class Ledger:
     """One fold's state. It remembers the heads and blocks that it has read, so use it briefly."""
 
     def __init__(self, state: State, fold: Fold) -> None:
-        self._state, self._fold, self._place = state, fold, FOLD_HEAD.join(fold.place)[1:]
+        self._state, self._fold = state, fold
+        self._place = FOLD_HEAD.join(fold.place)[FOLD_HEAD.fold]  # hashed once, for all its keys
         self.logic = state.job.fingerprints[fold.table.chain]
         self._heads: dict[bytes, Head] = {}
-        self._blocks: dict[Period, list[int]] = {}
+        self._blocks: dict[KeyPeriod, list[int]] = {}
 
     def head_row(self, key: bytes) -> bytes:
         return FOLD_HEAD.join(self._place, zlib.crc32(key) % 256, key)
@@ -66,7 +67,7 @@ class Ledger:
     def checkpoint_row(self, key: bytes, start: int) -> bytes:
         return CHECKPOINT.join(self._place, key, time_key(start))
 
-    def add(self, members: Mapping[Period, Cells], times: Mapping[bytes, int]) -> None:
+    def add(self, members: Mapping[KeyPeriod, Cells], times: Mapping[bytes, int]) -> None:
         """Store events, and then mark each key at the earliest time among them."""
         rows: dict[bytes, Cells] = defaultdict(dict)
         heads = {key: self._mark(time) for key, time in times.items()}
@@ -97,7 +98,7 @@ class Ledger:
             self._blocks = {}
             yield self._heads
 
-    def previous(self, periods: Collection[Period]) -> dict[Period, int]:
+    def previous(self, periods: Collection[KeyPeriod]) -> dict[KeyPeriod, int]:
         """Return the start of the key's last period before each, if it has one."""
         near = {}
         for key, start in periods:
@@ -134,12 +135,12 @@ class Ledger:
             for key, blocks in ahead.items()
         }
 
-    def checkpoints(self, periods: Iterable[Period]) -> dict[Period, Checkpoint]:
+    def checkpoints(self, periods: Iterable[KeyPeriod]) -> dict[KeyPeriod, Checkpoint]:
         rows = {self.checkpoint_row(*period): period for period in periods}
         found = self._state.get(rows) if rows else {}
         return {rows[row]: CHECKPOINT.cell.decode(c[max(c)]) for row, c in found.items()}
 
-    def resume(self, periods: Collection[Period]) -> dict[Period, tuple[Checkpoint, int]]:
+    def resume(self, periods: Collection[KeyPeriod]) -> dict[KeyPeriod, tuple[Checkpoint, int]]:
         """Return the last checkpoint before each period, and the first period that it lacks.
 
         That is an earlier one only if a writer is still on that, or other logic has folded it.
@@ -159,14 +160,14 @@ class Ledger:
                 del lacking[asked]
         return found
 
-    def members(self, periods: Iterable[Period]) -> dict[Period, Cells]:
+    def members(self, periods: Iterable[KeyPeriod]) -> dict[KeyPeriod, Cells]:
         rows = {self.events_row(*period): period for period in periods}
         found = self._state.get(rows) if rows else {}
         return {period: found.get(row, {}) for row, period in rows.items()}
 
-    def events(self, cells: Cells) -> list[Event]:
+    def events(self, cells: Cells) -> list[Member]:
         """Return those that a period's members stand for, in order of time and id."""
-        events: list[Event] = self._fold.unpack(live(cells, self._fold.tag))
+        events: list[Member] = self._fold.unpack(live(cells, self._fold.tag))
         events.sort(key=itemgetter(0, 1))
         return events
 
@@ -175,15 +176,15 @@ class Ledger:
         if notes := {self._given(row, start): {b"g": b""} for row, start in rows}:
             self._state.put(notes)
 
-    def last_given(self, key: bytes, row: bytes, before: int = END_OF_TIME) -> Cells:
-        """Return the cells that a row was last given before a time, if any."""
+    def last_given(self, key: bytes, row: bytes, before: int = END_OF_TIME) -> tuple[int, Cells]:
+        """Return the last period before a time that gave a row, and its cells, if any did."""
         start = self._given(row, before - 1)
-        for page in self._state.pages(start, after(start[: GIVEN.before.start]), 4):
-            found = self.checkpoints((key, -key_time(each[GIVEN.before])) for each in page)
-            for _, checkpoint in sorted(found.items(), reverse=True):
+        for page in self._state.pages(start, after(start[: GIVEN.negated_period.start]), 4):
+            found = self.checkpoints((key, -key_time(each[GIVEN.negated_period])) for each in page)
+            for (_, period), checkpoint in sorted(found.items(), reverse=True):
                 if row in checkpoint.rows:
-                    return checkpoint.rows[row]
-        return {}
+                    return period, checkpoint.rows[row]
+        return -END_OF_TIME, {}
 
     def forget(self, horizon: int) -> Iterator[None]:
         """Remove the periods whose events have all expired, and have been folded away."""
@@ -202,10 +203,10 @@ class Ledger:
                     state.prune({self.head_row(key): [BLOCK_CELL.join(time_key(block))]})
                 yield
         for page in state.pages(GIVEN.join(self._place)):
-            state.delete({r: page[r] for r in page if -key_time(r[GIVEN.before]) < stop})
+            state.delete({r: page[r] for r in page if -key_time(r[GIVEN.negated_period]) < stop})
             yield
 
-    def _load(self, blocks: Iterable[Period]) -> None:
+    def _load(self, blocks: Iterable[KeyPeriod]) -> None:
         wanted = set(blocks) - self._blocks.keys()
         rows = {FOLD_BLOCK.join(self._place, key, time_key(at)): (key, at) for key, at in wanted}
         found = self._state.get(rows) if rows else {}

@@ -111,7 +111,7 @@ FOLD_EVENTS = Keyspace[bytes](b"E", fold=HASH, key=REST, period=8)
 """A `MEMBER` cell for each event of one period: a `SUMMARY`, or nothing once it has gone."""
 CHECKPOINT = Keyspace(b"K", Cell(b"", Checkpoint, msgspec.msgpack), fold=HASH, key=REST, period=8)
 """`TICKETED` cells, which are also the claims on the rows that they list."""
-GIVEN = Keyspace[bytes](b"G", fold=HASH, row_hash=16, before=8)
+GIVEN = Keyspace[bytes](b"G", fold=HASH, row_hash=16, negated_period=8)
 """An empty cell for each period that has given this row. The latest period comes first."""
 TIMER = Keyspace[bytes](b"t", name=HASH, due=8, quiet_until=8, nonce=8)
 """An empty cell for each `TIMER_CELL` that is due then."""
@@ -210,6 +210,8 @@ EXPIRED = Cell(b"expiry", Expired)
 """The horizons up to which rows have been deleted, and their traces removed."""
 DOUBT = Cell(b"doubt", int)
 """The ticket at which a worker woke to find that it may have spoilt a group."""
+TOOL_LOADING = Cell(b"tool loading", int)
+"""When a stream last had a row of a capture tool's own snapshot, if windows read tables."""
 PROPOSED = Cell(b"proposed", str)
 """The revision that `publish` asks the workers to try, and a nonce."""
 NOT_WIDENED = Cell(b"not widened", str)

@@ -80,9 +80,9 @@ def of_epoch(upstream: Upstream) -> str:
 
 
 def of_history(source: SourceSchema) -> str:
-    kept, fields = source.options.history, ", ".join(source.types)
+    kept, fields = source.options.history, ", ".join(sorted(source.types))
     span = f"for {span_text(kept)}" if isinstance(kept, int) else "for ever"
-    return f"the history of {source.name} ({fields}) by {source.options.time}, {span}"
+    return f"the history of {source.name} ({fields}), {span}"
 
 
 def some(needs: Sequence[str]) -> str:

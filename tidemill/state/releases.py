@@ -162,6 +162,8 @@ def _keys(job: Job) -> dict[str, str]:
         parts = zip(source.key.fields, source.key.classes, strict=True)
         keys[f"the key of source {name}"] = _listed(f"{f}: {c.__name__}" for f, c in parts)
         options = source.options
+        if options.history:  # its versions lie under their times
+            keys[f"the `time` of {name}, which keeps `history`,"] = options.time or ""
         if source.is_event and not (options.id or options.pairs or options.pattern):
             # With other fields, an event that came again would count as another.
             content = (f"{f}: {t}" for f, t in options.fields.items() if f != options.arrived)

@@ -15,6 +15,7 @@ from tidemill.connectors.files.parts import read_part
 from tidemill.connectors.files.snapshot import Snapshot
 from tidemill.core.events.firing import Firing
 from tidemill.core.runner import Column
+from tidemill.core.versions import past_versions
 from tidemill.core.writer import Role, Writer
 from tidemill.jobfile.code import forget_modules
 from tidemill.jobfile.load import JobLike, load_job
@@ -150,7 +151,7 @@ def _dump(path: Path, history: list[Delivery]) -> _Run:
         run = _Run(path)
         changes = list(map(run.change, history))
         with closing(run.writer()) as writer:
-            changes = collapse(writer.admit(changes + writer.past_versions(changes)))
+            changes = collapse(writer.admit(changes + past_versions(writer.state.job, changes)))
             writer.prune(writer.absorb([change for change in changes if change.value]))
             for chain in (run.job.chains[name] for level in run.job.levels for name in level):
                 start = writer.mirror.prefixes[chain.root.name]

@@ -15,7 +15,6 @@ from tidemill.jobfile.code import as_executor
 from tidemill.jobfile.load import JobLike, load_job
 from tidemill.model.change import Change, event, upsert
 from tidemill.model.errors import InputError, unknown
-from tidemill.model.queries import Tables
 from tidemill.model.records import Record
 from tidemill.model.schemas import SourceSchema
 from tidemill.model.settings import Tuning
@@ -79,13 +78,14 @@ class Sandbox:
         for _ in Firing(self._writer).fire(time_ms, range(self._job.shards)):
             self._writer.finish()
 
-    def delete(self, source: str, *key: Any, at: int | datetime = 0) -> None:
+    def delete(self, source: str, *key: Any, at: int | datetime | None = None) -> None:
         """Delete the row whose key has these values. In a `history`, it ends `at`, or else now."""
         schema = self._job.source(source)
         record = dict(zip(schema.key.fields, key, strict=True))
         upstream = self._job.upstream_of(schema)
         changes = self._job.deletion(schema, record, upstream, (0, next(self._offsets), 0))
-        self._apply(msgspec.structs.replace(change, time_ms=to_ms(at)) for change in changes)
+        time = None if at is None else to_ms(at)
+        self._apply(msgspec.structs.replace(change, time_ms=time) for change in changes)
 
     def get(self, table: str, *key: Any) -> Record | None:
         return RowCodec(self._job.table(table)).get(self._store, key)
@@ -104,7 +104,7 @@ class Sandbox:
         def get(table: str, keys: Sequence[Sequence[Any]]) -> list[Record | None]:
             return [self.get(table, *key) for key in keys]
 
-        return self._job.queries[name](Tables(get), **options)
+        return self._job.queries[name].answer(get, options)
 
     def sent(self, receiver: str) -> dict[str, Record | None]:
         """Return, by id, what a receiver would have been sent since this was last asked.

@@ -78,7 +78,7 @@ class Snapshot:
                 problems.append(str(error))
         if any(source.options.history for source in _captured(job, upstream, only)):
             found = [entry for top in self._folder.named(CHANGES) for entry in walk(top)]
-            self.changes = [(Part("", entry.path, "changes"), entry) for entry in found]
+            self.changes = [(Part("", entry.path, CHANGES), entry) for entry in found]
             if has_changes and not self._folder.named(CHANGES):
                 problems.append(
                     f"{self._folder.path} has no {CHANGES}, from which a `history` is rebuilt: put "

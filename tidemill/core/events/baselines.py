@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import dropwhile
+from statistics import fmean
 
 from tidemill.core.events.results import Result, Results
 from tidemill.model.job import Formula, Reference
@@ -45,11 +46,16 @@ class Baselines:
 
 
 def _statistic(reference: Reference, values: Iterable[float | str | None]) -> float | None:
-    """The spread is a sample's standard deviation. `fsum` gives the same in any order."""
+    """The spread is a sample's standard deviation. Neither depends on the values' order."""
     known = [number for v in values if v is not None and math.isfinite(number := float(v))]
     if len(known) < (2 if reference.statistic == "spread" else 1):
         return None
-    mean = math.fsum(known) / len(known)
+    mean = math.fsum(each / len(known) for each in known) if _is_huge(known) else fmean(known)
     if reference.statistic == "mean":
         return mean
-    return math.sqrt(math.fsum((each - mean) * (each - mean) for each in known) / (len(known) - 1))
+    return math.hypot(*sorted(each - mean for each in known)) / math.sqrt(len(known) - 1)
+
+
+def _is_huge(numbers: Sequence[float]) -> bool:
+    """Their sum may be more than a float can hold."""
+    return math.isinf(max(map(abs, numbers)) * len(numbers))

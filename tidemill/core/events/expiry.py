@@ -57,6 +57,7 @@ def advance(state: State, limit: int, for_run: int | None = None) -> dict[str, i
     limit = min(limit, now_ms())
     latest = min(int.from_bytes(newest) if job.events else limit, limit - limit % step(job))
     wanted = {name: _rounded(job, latest - keep) for name, keep in keeps(job).items()}
+    wanted |= _behind_their_readers(state, wanted)
 
     def raised(release: Release) -> Release:
         higher = {name: at for name, at in wanted.items() if at > release.horizons.get(name, 0)}
@@ -66,6 +67,20 @@ def advance(state: State, limit: int, for_run: int | None = None) -> dict[str, i
         return release
 
     return view.horizons if raised(view.release) is view.release else state.update(raised).horizons
+
+
+def _behind_their_readers(state: State, wanted: Mapping[str, int]) -> dict[str, int]:
+    """Hold each history's horizon below the roots that read it and have yet to be deleted."""
+    job = state.job
+    deleted = done.deleted if job.histories and (done := state.noted(EXPIRED)) else {}
+    held: dict[str, int] = {}
+    for chain in job.chains.values():
+        for name in (past.name for past in job.histories.values() if past.name in chain.sources):
+            if name in wanted:
+                held[name] = min(
+                    held.get(name, wanted[name]), deleted.get(chain.root.origin or "", 0)
+                )
+    return held
 
 
 def _rounded(job: Job, horizon: int) -> int:
@@ -132,8 +147,7 @@ def delete_events(
         if old:
             at = ticket_version(state.job.epoch, state.ticket(), expires=True)
             gone = [Change(source.name, key, at, TOMBSTONE, "") for key in old]
-            with writer.leaving_marks():
-                writer.propagate(writer.absorb(gone))
+            writer.propagate(writer.absorb(gone), folds=False)
             writer.counts["expired"] += len(old)
         yield
 

@@ -1,5 +1,6 @@
 """Every route. Their docstrings and parameters make the OpenAPI page."""
 
+from collections.abc import Sequence
 from itertools import islice
 from typing import Annotated, Any
 
@@ -8,15 +9,16 @@ from fastapi import APIRouter, Body, Depends, HTTPException, Query, Request, Res
 from prometheus_client.exposition import CONTENT_TYPE_LATEST, generate_latest
 from prometheus_client.registry import Collector
 
-from tidemill.model.errors import unknown
+from tidemill.core.runner import blamed
+from tidemill.model.errors import TidemillError, unknown
 from tidemill.model.graph import graph
 from tidemill.model.job import Rule
+from tidemill.model.records import Record
 from tidemill.model.schemas import Table
 from tidemill.operations import thresholds
 from tidemill.operations.explain import explain
 from tidemill.operations.letters import describe
 from tidemill.operations.metrics import metrics
-from tidemill.operations.serve.queries import answer
 from tidemill.operations.serve.service import Service
 from tidemill.operations.serve.tables import TableReader, narrowed, values_of
 from tidemill.state import recent
@@ -107,9 +109,22 @@ def latest(
 @routes.get("/queries/{name}", tags=["data"])
 def query(service: Served, name: str, request: Request) -> Response:
     """What one of the job's `queries` answers. The parameters are those of its function."""
-    if name not in (known := service.state.job.queries):
-        raise HTTPException(404, unknown("query", name, known))
-    return _json(answer(service, name, request.query_params.multi_items()))
+    job, given = service.state.job, request.query_params.multi_items()
+    if not (found := job.queries.get(name)):
+        raise HTTPException(404, unknown("query", name, job.queries))
+    if len(given) > MAX_ROWS:
+        raise HTTPException(400, f"a query takes at most {MAX_ROWS} values")
+
+    def read(table: str, keys: Sequence[Sequence[Any]]) -> list[Record | None]:
+        return TableReader(service, job.table(table)).get_values(keys)
+
+    try:
+        return _json(found.answer(read, found.options(given)))
+    except TidemillError:
+        raise
+    except Exception as error:
+        problem = blamed(error, found.function.__module__)
+        raise HTTPException(500, f"query {name} failed: {problem}") from error
 
 
 @routes.put("/rules/{rule}/thresholds", tags=["data"])

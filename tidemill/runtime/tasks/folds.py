@@ -58,6 +58,6 @@ class SweepFold(TableTask, frozen=True, tag="SweepFold"):
         for page in state.store.pages(table.name):
             keys = keys_of(RowCodec(table), page).items()
             owners = {row: pack(table.key.decode(key)[:width]) for row, key in keys if key}
-            given = {row for row, key in owners.items() if ledger.last_given(key, row)}
+            given = {row for row, key in owners.items() if ledger.last_given(key, row)[1]}
             remove(writer, table, page.keys() - given, self.since)
             yield

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from tidemill.connectors.files.parts import Part, open_part
 from tidemill.core import history
+from tidemill.core.versions import past_versions
 from tidemill.core.writer import Writer
 from tidemill.formats.decoder import Decoder
 from tidemill.formats.lines import stems
@@ -24,7 +25,7 @@ class ReplayChanges(Task, frozen=True, tag="ReplayChanges"):
 
     def run(self, writer: Writer) -> Iterator[None]:
         for page in pages(self._changes(writer), writer.context.tuning.batch_records):
-            writer.prune(writer.absorb(collapse(writer.past_versions(page))))
+            writer.prune(writer.absorb(collapse(past_versions(writer.state.job, page))))
             writer.counts["read"] += len(page)
             yield
 
@@ -40,8 +41,8 @@ class ReplayChanges(Task, frozen=True, tag="ReplayChanges"):
                     continue
                 place = f"{path}:{number}"
                 try:
-                    for given, made in decoder.decode(Message(line, place, number, origin)):
-                        yield from () if given.is_tombstone else made
+                    for _, made in decoder.decode(Message(line, place, number, origin)):
+                        yield from made
                 except InputError as error:
                     how = line, upstream.format, number, upstream.epoch, (), 0, upstream.name
                     letter = MessageLetter(place, "decode", str(error), *how)

@@ -10,6 +10,7 @@ from tidemill.connectors.files.reader import FileReader, Unreadable
 from tidemill.core.meter import labelled
 from tidemill.core.writer import Writer
 from tidemill.formats.json import encode_json
+from tidemill.model import history
 from tidemill.model.change import SHARD, Change, from_shard, keyed, upsert
 from tidemill.model.errors import InputError
 from tidemill.model.limits import MAX_BATCH_BYTES, MAX_IGNORED
@@ -54,6 +55,8 @@ class Load(Task, frozen=True, tag="Load"):
                     if isinstance(raw, Unreadable):
                         raise raw.error
                     key, value = keyed(source, raw := raw | constants if constants else raw)
+                    if source.options.history:
+                        history.check(source, Change(source.name, key, b"", value, ""))
                     value = from_shard(value, shard) if shard else value
                 except InputError as error:
                     if not (kept := self._reject(writer, records, raw, error)):
