@@ -7,19 +7,21 @@ from . import (
     hadoop,
     hbase,
     kafka,
+    kdc,
     mariadb,
     metrics,
     mysql,
     opensearch,
     postgres,
     redis,
+    secure_hbase,
     spark,
 )
 from .process import HOST, STATE
 
 MODULES = hbase, hadoop, kafka, spark, flink, mariadb, mysql, postgres, debezium
-MODULES += opensearch, redis, metrics
-SERVICES = {module.__name__.rpartition(".")[2]: module for module in MODULES}
+MODULES += opensearch, redis, metrics, kdc, secure_hbase
+SERVICES = {module.__name__.rpartition(".")[2].replace("_", "-"): module for module in MODULES}
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """Standalone HBase and its Thrift gateway."""
 
+import subprocess
 import uuid
 from pathlib import Path
 
@@ -14,7 +15,7 @@ GATEWAY = Process("hbase", "gateway", 9090)
 PROCESSES = (MASTER, GATEWAY)
 
 
-def _jars() -> Path:
+def jars() -> Path:
     return resolve(
         "hbase",
         "org.apache.hbase:hbase-server:2.6.4-hadoop3",
@@ -29,35 +30,52 @@ def _jars() -> Path:
 
 def gateway_command(port: int, *options: str) -> list[str]:
     main = "org.apache.hadoop.hbase.thrift.ThriftServer"
-    return java(MASTER.folder, _jars(), "1g", main, "-b", HOST, "-p", str(port), *options)
+    return java(MASTER.folder, jars(), "1g", main, "-b", HOST, "-p", str(port), *options)
+
+
+def shell(conf: Path, commands: str, *options: str) -> str:
+    """Run some commands in HBase's own shell, and return what it prints."""
+    lib = resolve(
+        "hbase-shell",
+        "org.apache.hbase:hbase-shell:2.6.1",
+        "org.jruby:jruby-complete:9.4.14.0",
+        without=("*:*",),
+    )
+    quick = "-XX:TieredStopAtLevel=1", *options, "-cp", f"{conf}:{jars()}/*:{lib}/*"
+    command = java(None, lib, "1g", *quick, "org.jruby.JarBootstrapMain", "--noninteractive")
+    done = subprocess.run(command, input=commands, capture_output=True, text=True, cwd=conf)
+    if done.returncode:
+        raise SystemExit(f"{done.stdout[-2000:]}{done.stderr[-2000:]}\nhbase shell failed")
+    return done.stdout
+
+
+def settings(home: Path) -> dict[str, object]:
+    return {
+        "hbase.tmp.dir": home / "data",
+        "hbase.zookeeper.quorum": HOST,
+        "hbase.zookeeper.property.clientPortAddress": HOST,
+        "hbase.master.hostname": "localhost",
+        "hbase.master.ipc.address": HOST,
+        "hbase.regionserver.ipc.address": HOST,
+        "hbase.unsafe.regionserver.hostname": "localhost",
+        # A local file system cannot promise hsync.
+        "hbase.unsafe.stream.capability.enforce": "false",
+        "hbase.wal.provider": "filesystem",
+        # The Maven jars lack the web applications.
+        "hbase.master.info.port": -1,
+        "hbase.regionserver.info.port": -1,
+        "hbase.thrift.info.port": -1,
+        # A busy laptop must not look like a dead server.
+        "zookeeper.session.timeout.localHBaseCluster": 600_000,
+        "hbase.hstore.time.to.purge.deletes": 86_400_000,
+    }
 
 
 def start() -> None:
     home = MASTER.folder
     (home / "log4j2.properties").write_text(LOG4J2)
-    write_site(
-        home / "hbase-site.xml",
-        {
-            "hbase.tmp.dir": home / "data",
-            "hbase.zookeeper.quorum": HOST,
-            "hbase.zookeeper.property.clientPortAddress": HOST,
-            "hbase.master.hostname": "localhost",
-            "hbase.master.ipc.address": HOST,
-            "hbase.regionserver.ipc.address": HOST,
-            "hbase.unsafe.regionserver.hostname": "localhost",
-            # A local file system cannot promise hsync.
-            "hbase.unsafe.stream.capability.enforce": "false",
-            "hbase.wal.provider": "filesystem",
-            # The Maven jars lack the web applications.
-            "hbase.master.info.port": -1,
-            "hbase.regionserver.info.port": -1,
-            "hbase.thrift.info.port": -1,
-            # A busy laptop must not look like a dead server.
-            "zookeeper.session.timeout.localHBaseCluster": 600_000,
-            "hbase.hstore.time.to.purge.deletes": 86_400_000,
-        },
-    )
-    MASTER.start(java(home, _jars(), "3g", "org.apache.hadoop.hbase.master.HMaster", "start"))
+    write_site(home / "hbase-site.xml", settings(home))
+    MASTER.start(java(home, jars(), "3g", "org.apache.hadoop.hbase.master.HMaster", "start"))
     GATEWAY.start(gateway_command(GATEWAY.port))
     MASTER.wait_until(_creates_a_table)
 

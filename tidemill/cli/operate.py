@@ -11,7 +11,7 @@ import typer
 
 from tidemill.cli import reports, terminal
 from tidemill.cli.shared import Conf, JobPath, Json, Key, Store, TableName, running, written
-from tidemill.jobfile.load import job_file, load_job
+from tidemill.jobfile.load import job_file, load_job, outline
 from tidemill.model.errors import TidemillError, unknown
 from tidemill.operations import explain as explaining
 from tidemill.operations import history
@@ -38,7 +38,7 @@ def status(
     store: Store = None,
 ) -> None:
     """Show the workers, the lag and any dump. Exits 1 if the job is unhealthy."""
-    with running(job, conf, store, or_staged=True) as state:
+    with running(job, conf, store, or_staged=True, runs=False) as state:
         if forget:
             statuses.forget_the_gone(state)
         found, _ = statuses.read(state, max_lag)
@@ -147,6 +147,6 @@ def serve(
     except ModuleNotFoundError as error:
         remedy = "run pip install '.[serve]' in Tidemill's folder"
         raise TidemillError(f"serve needs {error.name}: {remedy}") from error
-    loaded = load_job(job)
+    loaded = outline(job)
     profile = Profile(loaded, conf)
     run(loaded, profile.location(store), host, port, push, max_lag, profile.conf.worker)

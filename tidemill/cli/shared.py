@@ -13,7 +13,7 @@ import typer
 
 from tidemill.cli import terminal
 from tidemill.core.feed import Input
-from tidemill.jobfile.load import just_its_name, load_job
+from tidemill.jobfile.load import just_its_name, load_job, outline
 from tidemill.model.errors import (
     JobError,
     ReceiverError,
@@ -121,19 +121,23 @@ def written(
 
 @contextmanager
 def running(
-    path: str, conf: str | None, location: str | None, or_staged: bool = False
+    path: str, conf: str | None, location: str | None, or_staged: bool = False, runs: bool = True
 ) -> Iterator[State]:
-    """As `written`, but with the version that the workers run, even if these files are broken."""
+    """As `written`, but with the version that the workers run, even if these files are broken.
+
+    Unless the command `runs` the job, it gets only an outline.
+    """
     try:
-        job, mistakes = load_job(path), None
+        job, mistakes = (load_job if runs else outline)(path), None
     except JobError as error:
         if not (named := just_its_name(path)):
             raise
         job, mistakes = named, error
     with _opened(job, conf, location, or_staged) as state:
-        if Profile(job, conf).conf.worker.live:
-            state, id = revisions.running(state, revisions.id_of(job))
-        if state.job is not job:
+        id = ours = revisions.id_of(job) if Profile(job, conf).conf.worker.live else ""
+        if ours or not runs:
+            state, id = (revisions.running if runs else revisions.outlined)(state, ours)
+        if id != ours:
             print(f"using the store's version {id}, which differs from {path}", file=sys.stderr)
         elif mistakes:
             raise mistakes

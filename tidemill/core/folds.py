@@ -22,7 +22,7 @@ from tidemill.model.records import Record, pack
 from tidemill.model.schemas import Table
 from tidemill.model.times import END_OF_TIME, time_text
 from tidemill.state.claims import claim, claim_late
-from tidemill.state.folds import Head, KeyPeriod, Ledger
+from tidemill.state.folds import BLOCK_PERIODS, Head, KeyPeriod, Ledger
 from tidemill.state.layout import CHECKPOINT
 from tidemill.state.members import outdated
 from tidemill.state.rows import RowCodec
@@ -177,7 +177,7 @@ class FoldRunner:
         marked = {key: self._fold.periods.start(head.first_marked) for key, head in heads.items()}
         resumed = {key: found for (key, _), found in ledger.resume(marked.items()).items()}
         following = ledger.following({key: start for key, (_, start) in resumed.items()})
-        share = max(2, self._room // max(1, len(heads)))
+        share = min(max(2, self._room // max(1, len(heads))), BLOCK_PERIODS)
         for key, (before, start) in resumed.items():
             periods, rest = following[key]
             taken = [each for each in periods[:share] if each < self._stop]

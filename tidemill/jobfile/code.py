@@ -6,9 +6,10 @@ import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial, update_wrapper
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 from pydantic import create_model
 
@@ -21,11 +22,18 @@ _lock = threading.RLock()
 _imported: dict[str, tuple[Path, str]] = {}
 
 
+class _Inert(Executor):
+    @staticmethod
+    def execute(*inputs: Any, **params: Any) -> NoReturn:
+        raise JobError("this job was loaded without its code")
+
+
 class Code:
     """The modules beside one job file."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder.resolve()
+    def __init__(self, folder: Path, is_outline: bool = False) -> None:
+        """For an outline they are only read, and something inert stands in for what they define."""
+        self._folder, self.is_outline = folder.resolve(), is_outline
         self.texts: dict[str, str] = {}
         """The source of each one that the steps name, or that those import."""
         self.trees: dict[str, ast.Module] = {}
@@ -49,6 +57,10 @@ class Code:
 
     def _named_by(self, use: str, kind: str = "executor") -> Any:
         module_name, _, name = use.partition(":")
+        if self.is_outline:
+            with suppress(SyntaxError, ValueError):
+                self._collect(module_name)
+            return _Inert if kind == "executor" else _Inert.execute
         module = self._import(module_name)
         if not hasattr(module, name):
             own = [n for n, v in vars(module).items() if inspect.getmodule(v) is module]

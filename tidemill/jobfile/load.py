@@ -44,23 +44,29 @@ def load_job(path: JobLike, folder: str | Path = ".") -> Job:
     return _load(Document(file))
 
 
+def outline(path: str | Path) -> Job:
+    """Load a job without importing its modules. One that Python builds has to be run, though."""
+    file = job_file(path)
+    return load_job(file) if file.suffix == ".py" else _load(Document(file), is_outline=True)
+
+
 def _from_mapping(mapping: Mapping[str, Any], place: Path) -> Job:
     """It is written out as a job file, which is what the store and other machines get."""
     checked = _load(document := Document(place, mapping))
     return replace(_load(Document(written_out(checked, document))), place=place)
 
 
-def _load(document: Document) -> Job:
-    file, code = document.path.resolve(), Code(document.path.parent)
+def _load(document: Document, is_outline: bool = False) -> Job:
+    file, code = document.path.resolve(), Code(document.path.parent, is_outline)
     spec = document.validate(JobSpec, document.data)
     known = Tables(document)
     folds = Folds(known, code)
     variables = Variables(known)
     known.check_all()
     chains, placed = _chains(document, code, known, folds)
-    _check_written(document, document.section("tables"), chains)
-    # First, so that a total's timeline has a new event before any root asks for it.
-    chains = {name: chain.steps for name, chain in known.gatherers.items()} | chains
+    if not is_outline:  # which cannot tell what a user's own executor writes
+        _check_written(document, document.section("tables"), chains)
+    chains = _with_gatherers(chains, known.gatherers)
     roots = {name: name for name in chains} | {n: c.root.name for n, c in known.gatherers.items()}
     order = Order(known, folds.folds, chains, roots)
     levels = order.levels()
@@ -112,6 +118,8 @@ def _load(document: Document) -> Job:
         upstreams=upstreams,
         format_1_logic=logic.format_1_logic(spec, code, data),
     )
+    if is_outline:
+        return replace(job, is_outline=True)
     found = logic.fingerprints(job, spec, placed, code, data)
     return replace(job, logic=logic.logic(job, found), fingerprints=found)
 
@@ -188,12 +196,29 @@ def _chains(
     return chains, placed
 
 
-def _queries(document: Document, code: Code) -> dict[str, Query]:
+def _with_gatherers(
+    chains: Mapping[str, tuple[Step, ...]], gatherers: Mapping[str, Chain]
+) -> dict[str, tuple[Step, ...]]:
+    """Return all chains, in the order in which a batch goes through them.
+
+    A timeline comes just before its first reader: sooner it would hold the other tables up, and
+    later that reader would be built twice.
+    """
     found = {}
+    for name, steps in chains.items():
+        read = {step.read.timeline for step in steps if step.read}
+        found |= {each.name: each.steps for each in gatherers.values() if read & {*each.tables}}
+        found[name] = steps
+    return found | {name: each.steps for name, each in gatherers.items()}
+
+
+def _queries(document: Document, code: Code) -> dict[str, Query]:
+    found: dict[str, Query] = {}
     for name, raw in document.section("queries").items():
         if spec := document.validate(QuerySpec, raw, ("queries", name)):
             with document.catching(("queries", name, "use")):
-                found[name] = Query(code.function(spec.use))
+                function = code.function(spec.use)
+                found |= {} if code.is_outline else {name: Query(function)}
     return found
 
 

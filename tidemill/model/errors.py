@@ -92,6 +92,17 @@ class EngineError(TidemillError):
     outcome = "outage"
 
 
+class LoginError(TidemillError):
+    def __init__(self, message: str, may_pass: bool = False) -> None:
+        super().__init__(message)
+        self.may_pass = may_pass
+        """Trying again may help."""
+
+
+class SignatureError(TidemillError):
+    """Stored code is not what someone with the signing key published."""
+
+
 class FoldError(TidemillError):
     """A fold has failed on some key, or its state is past the limit."""
 

@@ -228,6 +228,8 @@ class Job:
     fingerprints: dict[str, str] = field(default_factory=dict)
     """A digest of the logic of each *part*: a chain, by its name, or WINDOWS."""
     format_1_logic: str = ""
+    is_outline: bool = False
+    """It was loaded without its modules. It has names and shapes, and cannot build a row."""
     place: Path | None = None
     """If Python built it, where. Its `path` is then a temporary copy."""
     widening: "Widening | None" = None
@@ -330,7 +332,8 @@ class Job:
             known = self.sources.get(name)
             old = known.options.spelled() if known else {}
             both = {key: old.get(key, {}) | options.get(key, {}) for key in BY_FIELD}
-            wide = SourceSchema(name, SourceSpec(**options | both))
+            # Nothing signs a widening, so it must not be able to name a place to send secrets to.
+            wide = SourceSchema(name, SourceSpec(**options | both | {"poll": None}))
             if known:  # most of whose rows still lack the new fields
                 wide.view, wide.unpack = known.view, known.unpack
             if set(wide.upstreams) <= self.upstreams.keys():  # nobody follows one that is new

@@ -54,11 +54,20 @@ class Tuning(Options):
         return self.processes or os.cpu_count() or 1
 
 
+class Kerberos(Options):
+    keytab: str | None = Field(
+        None, description="By default KRB5_CLIENT_KTNAME, or `kinit`'s ticket."
+    )
+    principal: str | None = Field(None, description="By default the keytab's first.")
+    config: str | None = Field(None, description="The krb5.conf to use; by default KRB5_CONFIG.")
+
+
 class Conf(BaseModel, extra="allow", frozen=True):
     """A profile. Any further section belongs to the container or the connector of that name."""
 
     store: str | None = Field(None, description="A folder, or hbase://HOST:PORT/PREFIX.")
     worker: Tuning = Field(Tuning(), description="How workers and tasks are sized.")
+    kerberos: Kerberos = Field(Kerberos(), description="Who this machine's commands log in as.")
 
 
 def section(model: type[BaseModel] | None, name: str, tuning: Tuning) -> dict[str, Any]:

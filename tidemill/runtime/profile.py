@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tidemill import plugins
+from tidemill import kerberos, plugins
 from tidemill.jobfile.document import Document
 from tidemill.model.errors import JobError, TidemillError, unknown
 from tidemill.model.job import Job
@@ -33,6 +33,7 @@ class Profile:
             assert conf
             self.conf = conf
             self.tune(connectors=sections)
+            kerberos.configure(**expand(dict(conf.kerberos)))
 
     def tune(self, **options: Any) -> None:
         worker = self.conf.worker.model_copy(update=options)

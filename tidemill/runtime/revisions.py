@@ -2,21 +2,23 @@
 
 import hashlib
 from collections.abc import Callable
+from dataclasses import replace as with_fields
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
 from tidemill.core.sink import Replica, replicas
-from tidemill.jobfile.load import load_job
+from tidemill.jobfile.load import load_job, outline
 from tidemill.model.errors import TakenOver, TidemillError
 from tidemill.model.job import Job
 from tidemill.model.records import pack
 from tidemill.model.settings import Tuning
 from tidemill.model.times import now_ms
+from tidemill.runtime import signing
 from tidemill.runtime.work import Files, files_of, unpacked
 from tidemill.state import fills, owners, releases
-from tidemill.state.layout import FILES, SCRATCH
+from tidemill.state.layout import FILES, SCRATCH, SIGNATURE
 from tidemill.state.state import State
 from tidemill.state.values import DumpNote, Release, Revision
 
@@ -41,6 +43,8 @@ def save(state: State) -> str:
     state.save(
         FILES, {FILES.join(id, at.to_bytes(4)): data[at : at + CHUNK_BYTES] for at in starts}
     )
+    if signature := signing.sign(state.job.name, data):
+        state.save(SIGNATURE, {SIGNATURE.join(id): signature})
     return id
 
 
@@ -131,10 +135,15 @@ def is_superseded(state: State) -> bool:
 def forget(state: State, id: str) -> None:
     if id not in (revision.id for revision in history(state)):
         state.delete({row: [FILES.cell.name] for row in _chunks(state, id)})
+        state.delete(state.get([SIGNATURE.join(id)]))
 
 
 def files(state: State, id: str) -> Files:
-    if _digest(data := b"".join(_chunks(state, id).values())) != id:
+    """Every way from the store to running code leads through here."""
+    if data := b"".join(_chunks(state, id).values()):
+        signature = SIGNATURE.cell.of(state.row(SIGNATURE.join(id))) or b""
+        signing.verify(state.job.name, id, data, signature)
+    if _digest(data) != id:
         raise TidemillError(
             f"the store lacks the files of version {id}, and holds none over {MAX_BYTES >> 20} "
             "MiB: restart the workers with them"
@@ -152,6 +161,19 @@ def running(state: State, ours: str) -> tuple[State, str]:
     if not (known := history(state)) or known[0].id == ours:
         return state, ours
     return State(load_job(path(state, known[0].id)), state.store), known[0].id
+
+
+def outlined(state: State, ours: str) -> tuple[State, str]:
+    """As `running`, but none of the job's code is run, so its steps cannot be either.
+
+    With no id of `ours`, the job stays that of the state.
+    """
+    job, release = state.job, state.stored()
+    if ours and release and release.revisions and release.revisions[0].id != ours:
+        job = outline(path(state, ours := release.revisions[0].id))
+    if release and job.is_outline and job.logic != release.logic:
+        job = with_fields(job, logic=release.logic, fingerprints=release.fingerprints)
+    return state if job is state.job else State(job, state.store), ours
 
 
 def _chunks(state: State, id: str) -> dict[bytes, bytes]:

@@ -20,9 +20,10 @@ class ForeignTable:
         if url.scheme != "hbase" or not self._name:
             raise StoreError("an HBase table is spelled hbase://HOST:PORT/TABLE")
         self._gateway = Gateway(url._replace(path="").geturl())
+        self._call = partial(self._gateway.call, needs=f"R on the table {self._name}")
 
     def get(self, keys: Collection[bytes], columns: Collection[str]) -> dict[bytes, Columns]:
-        rows = self._gateway.call(lambda c: c.table(self._name).rows(list(keys), list(columns)))
+        rows = self._call(lambda c: c.table(self._name).rows(list(keys), list(columns)))
         return {row: _named(cells) for row, cells in rows}
 
     def scan(self) -> Iterator[tuple[bytes, Columns]]:
@@ -30,7 +31,7 @@ class ForeignTable:
             return list(connection.table(self._name).scan(row_start=start, limit=PAGE))
 
         start = b""
-        while rows := self._gateway.call(partial(page, start)):
+        while rows := self._call(partial(page, start)):
             yield from ((row, _named(cells)) for row, cells in rows)
             start = rows[-1][0] + b"\0"
 

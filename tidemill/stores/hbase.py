@@ -9,17 +9,19 @@ from contextlib import suppress
 from functools import partial
 from itertools import groupby, islice
 from operator import itemgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import happybase
 from happybase.util import bytes_increment
 from Hbase_thrift import AlreadyExists, BatchMutation, Mutation, TScan  # made by happybase
+from thriftpy2.thrift import TException
 
-from tidemill.model.errors import StoreError
+from tidemill.model.errors import LoginError, StoreError
 from tidemill.stores.base import MAX_TICKET_LAG_MS, Cells, Sets, Store
 from tidemill.stores.folds import Folds
 from tidemill.stores.gateway import Gateway
 
+T = TypeVar("T")
 FAMILY = b"d"
 COLUMN = b"d:"
 FAMILY_OPTIONS = {"max_versions": 1, "bloom_filter_type": "ROW", "block_cache_enabled": True}
@@ -86,7 +88,7 @@ class HBaseStore(Store):
                 connection.client.checkAndPut(*cell, ticket.to_bytes(8), catch_up, {})
 
         self._create(table)
-        return self._gateway.call(take)
+        return self._call("RW", table, take)
 
     def swap(self, table: str, key: bytes, name: bytes, old: bytes | None, new: bytes) -> bool:
         def check_and_put(connection: happybase.Connection) -> bool:
@@ -96,7 +98,7 @@ class HBaseStore(Store):
             )
 
         self._create(table)
-        if self._gateway.call(check_and_put):
+        if self._call("RW", table, check_and_put):
             return True
         # If a reply was lost, the retry found what the first call had written.
         return self._get(table, [key]).get(key, {}).get(name) == new
@@ -137,11 +139,35 @@ class HBaseStore(Store):
             if table.encode() in connection.tables():
                 connection.delete_table(table, disable=True)
 
-        self._gateway.call(delete)
+        self._call("C", table, delete)
         self._existing.discard(table)
 
     def probe(self) -> None:
         self._gateway.call(lambda connection: connection.tables(), retry=False)
+
+    def faults(self) -> dict[str, str]:
+        """Ask each gateway by itself. Return what is wrong with it, or nothing, by its address."""
+        found = dict.fromkeys(map(str, self._gateway.endpoints), "")
+        for endpoint in self._gateway.endpoints:
+            try:
+                self._gateway.on(endpoint, lambda connection: connection.tables())
+            except (OSError, TException, LoginError) as error:
+                found[str(endpoint)] = self._gateway.describe(error)
+        return found
+
+    def family(self, table: str) -> dict[str, Any] | None:
+        """Return the settings of a table's family, or None if there is no such table."""
+        self._get(table, [b"ticket"])
+        if table not in self._existing:
+            return None
+        return dict(self._call("C", table, lambda c: c.table(table).families()).get(FAMILY, {}))
+
+    def server_time(self, table: str, key: bytes) -> int:
+        """Write a cell, and return the time in milliseconds that its region server gave it."""
+        self.put(table, {key: {b"now": b""}})
+        row = self._call("R", table, lambda c: c.table(table).row(key, include_timestamp=True))
+        self.delete(table, {key: [b"now"]})
+        return int(row[COLUMN + b"now"][1])
 
     def close(self) -> None:
         self._gateway.close()
@@ -196,7 +222,7 @@ class HBaseStore(Store):
 
     def _read(self, table: str, read: Callable[[Any, bytes], Any]) -> dict[bytes, Cells]:
         try:
-            results = self._gateway.call(lambda c: read(c.client, c.table(table).name))
+            results = self._call("R", table, lambda c: read(c.client, c.table(table).name))
         except StoreError as error:
             if "TableNotFoundException" in repr(error.__cause__) and table not in self._existing:
                 return {}
@@ -249,7 +275,7 @@ class HBaseStore(Store):
 
         for batch in _calls(rows):
             self._create(table)
-            self._gateway.call(partial(send, batch))
+            self._call("W", table, partial(send, batch))
 
     def prepare(self, tables: Collection[str]) -> None:
         with ThreadPoolExecutor() as threads:  # each takes the master a second or two
@@ -257,20 +283,28 @@ class HBaseStore(Store):
 
     def _create(self, table: str) -> None:
         def create(connection: happybase.Connection) -> None:
-            if table.encode() not in connection.tables():
-                with suppress(AlreadyExists):
-                    connection.create_table(table, {FAMILY.decode(): FAMILY_OPTIONS})
-            # Another worker may be halfway through creating it.
+            with suppress(AlreadyExists):
+                connection.create_table(table, {FAMILY.decode(): FAMILY_OPTIONS})
+
+        def await_it(connection: happybase.Connection) -> None:
             try:
                 connection.table(table).row(b"ticket")
             except Exception as error:
-                if "TableNotFoundException" in repr(error):
+                if "TableNotFoundException" in repr(error):  # another worker is halfway through
                     raise TimeoutError(f"table {table} is still being created") from None
                 raise
 
         if table not in self._existing:
-            self._gateway.call(create)
+            self._get(table, [b"ticket"])  # a list of the tables may need more rights than this
+        if table not in self._existing:
+            self._call("C", table, create)
+            self._call("R", table, await_it)
             self._existing.add(table)
+
+    def _call(self, right: str, table: str, action: Callable[[happybase.Connection], T]) -> T:
+        name = self._gateway.prefix + table
+        subject = f"the namespace of {name}" if right == "C" else f"the table {name}"
+        return self._gateway.call(action, needs=f"{right} on {subject}")
 
 
 def _dense_runs(keys: list[bytes]) -> tuple[list[list[bytes]], list[bytes]]:

@@ -109,7 +109,7 @@ def latest(
 @routes.get("/queries/{name}", tags=["data"])
 def query(service: Served, name: str, request: Request) -> Response:
     """What one of the job's `queries` answers. The parameters are those of its function."""
-    job, given = service.state.job, request.query_params.multi_items()
+    job, given = service.runnable().job, request.query_params.multi_items()
     if not (found := job.queries.get(name)):
         raise HTTPException(404, unknown("query", name, job.queries))
     if len(given) > MAX_ROWS:
@@ -180,7 +180,7 @@ def job_graph(service: Served) -> Response:
 @routes.get("/tables/{table}/explain/{key:path}", tags=["operations"])
 def explanation(service: Served, table: str, key: str) -> Response:
     """What `tidemill explain --json` prints."""
-    state = service.reach()
+    state = service.runnable()
     if not state.stored():
         raise HTTPException(404, "the store holds nothing of this job yet")
     return _json(explain(state, table, values_of(_table(service, table).key, key)))

@@ -4,17 +4,20 @@ import logging
 import threading
 import time
 from collections import deque
+from pathlib import Path
 from urllib.parse import parse_qsl, urlencode
 
 import msgspec
 
 from tidemill import web
+from tidemill.jobfile.load import load_job
 from tidemill.model.errors import StoreError, TidemillError
 from tidemill.model.job import Job
 from tidemill.model.settings import Tuning, expand, without_secrets
 from tidemill.model.times import now_ms
 from tidemill.operations import metrics, status
 from tidemill.runtime import revisions
+from tidemill.runtime.work import files_of, unpacked
 from tidemill.state.state import State
 from tidemill.state.values import Heartbeat
 from tidemill.stores import open_store
@@ -42,10 +45,13 @@ class Service:
             base, _, options = location.partition("?")
             location = f"{base}?{urlencode(IMPATIENT | dict(parse_qsl(options)))}"
         self.state, self._max_lag_s = State(job, open_store(location)), max_lag_s
+        self._first = job.path, files_of(job)
+        """Its own files as it found them, since they may be edited before their code is needed."""
         self.tuning, self._revision = tuning, revisions.id_of(job) if tuning.live else ""
         self.latest: tuple[status.Status, list[Heartbeat]] = status.Status(job.name, now_ms()), []
         self.history: deque[Sample] = deque(maxlen=HISTORY_S // SAMPLE_S)
-        self.trouble = ""
+        self.trouble = self._refusal = ""
+        self._loading, self._loaded = threading.Lock(), dict[Path, State]()
         self._stop, self._threads = threading.Event(), list[threading.Thread]()
 
     def start(self, push: str | None) -> None:
@@ -64,6 +70,18 @@ class Service:
             raise StoreError(self.trouble)
         return self.state
 
+    def runnable(self) -> State:
+        """Return the state with the job's code, which only a request that needs it gets to run."""
+        state = self.reach()
+        if self._refusal:
+            raise TidemillError(self._refusal)
+        with self._loading:
+            if (path := state.job.path) not in self._loaded:
+                files = unpacked(self._first[1]) if path == self._first[0] else path
+                job = load_job(files) if state.job.is_outline else state.job
+                self._loaded = {path: State(job, state.store)}
+            return self._loaded[path]
+
     def close(self) -> None:
         self._stop.set()
         for thread in self._threads:
@@ -74,12 +92,13 @@ class Service:
         problems = []
         try:
             try:
-                if self._revision:
-                    self.state, self._revision = revisions.running(self.state, self._revision)
+                self.state, self._revision = revisions.outlined(self.state, self._revision)
+                self._refusal = ""
             except StoreError:
                 raise
             except TidemillError as error:
-                problems.append(f"this server cannot load the store's version of the job: {error}")
+                self._refusal = f"this server cannot load the store's version of the job: {error}"
+                problems.append(self._refusal)
             found, heartbeats = status.read(self.state, self._max_lag_s)
         except StoreError as error:
             if not self.trouble:

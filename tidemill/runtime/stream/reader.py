@@ -17,12 +17,12 @@ from tidemill.core.database import Database
 from tidemill.core.feed import Feed, Input
 from tidemill.core.meter import labelled
 from tidemill.core.source import feed_class, source_class
-from tidemill.model.errors import NeedsDump, TakenOver, TidemillError
+from tidemill.model.errors import NeedsDump, SignatureError, TakenOver, TidemillError
 from tidemill.model.job import Widening
 from tidemill.model.settings import Tuning
 from tidemill.model.times import now_ms
 from tidemill.runtime import revisions, widening
-from tidemill.runtime.stream.worker import Worker
+from tidemill.runtime.stream.worker import Trouble, Worker
 from tidemill.state import releases
 from tidemill.state.heartbeat import ending
 from tidemill.state.layout import PROPOSED
@@ -49,7 +49,7 @@ class Reader:
         self._revision = revisions.id_of(state.job) if tuning.live else ""
         self._earlier: Counter[str] = Counter()
         self._worker: Worker | None = None
-        self._asked, self._era = "", 0
+        self._asked, self._era, self._refusal = "", 0, Trouble()
         self._widening: Widening | None = None
 
     def counts(self) -> Counter[str]:
@@ -98,8 +98,22 @@ class Reader:
         return is_renewed or self._has_new_revision()
 
     def _has_new_revision(self) -> bool:
+        """One that does not verify is never run. Ours runs on, and `status` says why."""
         known = revisions.history(self._state) if self._revision else []
-        return bool(known) and known[0].id != self._revision
+        if not known or known[0].id == self._revision:
+            self._refusal.trouble = ""
+            return False
+        try:
+            revisions.files(self._state, known[0].id)
+        except SignatureError as error:
+            if self._state.release().logic != self._state.job.logic:
+                raise  # nothing that ours writes would count
+            if self._refusal.trouble != str(error):
+                log.warning("%s", error)
+            self._refusal.trouble = str(error)
+            return False
+        self._refusal.trouble = ""
+        return True
 
     def _run_revision(self) -> Generator[int, None, bool]:
         """Read and apply until the input ends (True) or another revision is published (False)."""
@@ -120,7 +134,7 @@ class Reader:
             self._worker = worker = Worker(state.job, state.store, _heartbeat=heartbeat, **tuning)
             worker.all_counts.append(feed.counts)
             worker.input_counts.append(feed.counts)
-            worker.inputs.append(feed)
+            worker.inputs += feed, self._refusal
             try:
                 if input.audit:
                     worker.start_audit(input)

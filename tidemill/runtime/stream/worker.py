@@ -48,6 +48,12 @@ DEFERRING_PAGES = 4
 AUDITED_OF_LATEST = 20
 
 
+class Trouble:
+    """Among a worker's inputs, it shows in `status` for as long as it has a text."""
+
+    trouble = ""
+
+
 class Worker:
     """Keeps a job's tables current from inside any Python program.
 
@@ -72,7 +78,7 @@ class Worker:
         self.all_counts: list[Counter[str]] = []
         self.input_counts: list[Counter[str]] = []
         """Those of the feed, and of the threads that apply its changes."""
-        self.inputs: list[Feed | Poller | Audit | RowSender] = []
+        self.inputs: list[Feed | Poller | Audit | RowSender | Trouble] = []
         """Its heartbeat tells of their `trouble`."""
         self.drops = Drops(self._state, job.upstreams[self.heartbeat.upstream])
         self._watchdog = Watchdog(self._state, self._tuning.stall_s)
