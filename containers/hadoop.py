@@ -3,6 +3,7 @@
 import gzip
 import logging
 import math
+import os
 import re
 import subprocess
 import sys
@@ -18,14 +19,15 @@ from typing import Any
 from pydantic import Field
 
 from tidemill import TidemillError
-from tidemill.connectors.files.paths import Entry, hdfs, is_url
+from tidemill.connectors.files.paths import Entry, is_url
+from tidemill.connectors.files.webhdfs import CONF_DIR, hdfs, without_tokens
 from tidemill.model.settings import Tuning, expand
 from tidemill.model.spec import Options
 from tidemill.runtime import environment
 from tidemill.runtime.container import Container
 from tidemill.runtime.work import Work
 
-from . import mapper
+from . import credentials, mapper
 
 log = logging.getLogger("tidemill")
 
@@ -46,6 +48,10 @@ class Hadoop(Container):
         self._extras = ["hadoop"]
         self._archive = ""
         self._removals = ExitStack()
+        home = Path(self.params["home"] or os.environ.get("HADOOP_HOME", "/")).expanduser()
+        for folder in (home / "etc/hadoop", home / "conf") if self._scratch else ():
+            if (folder / "hdfs-site.xml").is_file():
+                os.environ.setdefault(CONF_DIR, str(folder))
 
     @property
     def is_remote(self) -> bool:
@@ -98,8 +104,9 @@ class Hadoop(Container):
 
     def _on_yarn(self, work: Work, tasks: int) -> list[str]:
         job = work.load_job()
+        logs_in = "auth=kerberos" in work.store or bool(hdfs(self._scratch)[0].session.auth)
         if not self._archive:
-            packed = environment.pack(job, work.store, self._extras)
+            packed = environment.pack(job, work.store, self._extras + ["kerberos"] * logs_in)
             self._archive = self._upload(str(packed), f"{self._scratch}/envs/{packed.name}")
         properties = {
             "mapreduce.job.name": f"tidemill {job.name}: {work.stage}",
@@ -108,6 +115,8 @@ class Hadoop(Container):
             "stream.map.input.ignoreKey": True,
             **self.params["properties"],
         }
+        if logs_in:
+            properties["mapreduce.job.credentials.binary"] = credentials.write()
         options = [
             "--runner",
             "hadoop",
@@ -138,5 +147,7 @@ class Hadoop(Container):
                 system.put_file(local, partial := f"{path}.{uuid.uuid4().hex}")
                 system.mv(partial, path)
         except OSError as error:
-            raise TidemillError(f"cannot write to {self._scratch}: {error}") from None
+            raise TidemillError(
+                f"cannot write to {self._scratch}: {without_tokens(error)}"
+            ) from None
         return url

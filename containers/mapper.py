@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator
+from importlib import import_module
 from typing import Any
 
 from mrjob.job import MRJob
@@ -24,6 +25,8 @@ class TaskJob(MRJob):  # type: ignore[misc]
     def mapper_init(self) -> None:
         # To Hadoop, stdout is data: an executor's `print` belongs in the task's log.
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+        # By name, since on a node this file is a script, and in no package.
+        import_module("tidemill.containers.credentials").adopt()
         with open(self.options.work, encoding="utf-8") as file:  # noqa: PTH123
             self.session = Session(Work.decode(file.read()))
 

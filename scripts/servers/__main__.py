@@ -14,13 +14,14 @@ from . import (
     opensearch,
     postgres,
     redis,
+    secure_hadoop,
     secure_hbase,
     spark,
 )
 from .process import HOST, STATE
 
 MODULES = hbase, hadoop, kafka, spark, flink, mariadb, mysql, postgres, debezium
-MODULES += opensearch, redis, metrics, kdc, secure_hbase
+MODULES += opensearch, redis, metrics, kdc, secure_hbase, secure_hadoop
 SERVICES = {module.__name__.rpartition(".")[2].replace("_", "-"): module for module in MODULES}
 
 

@@ -1,6 +1,5 @@
 """Standalone HBase and its Thrift gateway."""
 
-import subprocess
 import uuid
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from .process import HOST, Process
 MASTER = Process("hbase", "master", 16000)
 GATEWAY = Process("hbase", "gateway", 9090)
 PROCESSES = (MASTER, GATEWAY)
+ADMIN = Path(__file__).with_name("Administer.java")
 
 
 def jars() -> Path:
@@ -33,20 +33,9 @@ def gateway_command(port: int, *options: str) -> list[str]:
     return java(MASTER.folder, jars(), "1g", main, "-b", HOST, "-p", str(port), *options)
 
 
-def shell(conf: Path, commands: str, *options: str) -> str:
-    """Run some commands in HBase's own shell, and return what it prints."""
-    lib = resolve(
-        "hbase-shell",
-        "org.apache.hbase:hbase-shell:2.6.1",
-        "org.jruby:jruby-complete:9.4.14.0",
-        without=("*:*",),
-    )
-    quick = "-XX:TieredStopAtLevel=1", *options, "-cp", f"{conf}:{jars()}/*:{lib}/*"
-    command = java(None, lib, "1g", *quick, "org.jruby.JarBootstrapMain", "--noninteractive")
-    done = subprocess.run(command, input=commands, capture_output=True, text=True, cwd=conf)
-    if done.returncode:
-        raise SystemExit(f"{done.stdout[-2000:]}{done.stderr[-2000:]}\nhbase shell failed")
-    return done.stdout
+def admin_command(conf: Path, *options: str, source: Path = ADMIN) -> list[str]:
+    """Run a Java file with HBase's client. Ours takes a command from each line of its input."""
+    return java(conf, jars(), "512m", "-XX:TieredStopAtLevel=1", *options, str(source))
 
 
 def settings(home: Path) -> dict[str, object]:

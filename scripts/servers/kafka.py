@@ -1,5 +1,6 @@
 """One Kafka broker that is its own controller."""
 
+from . import certificates
 from .java import java, resolve
 from .process import HOST, Process
 
@@ -11,9 +12,13 @@ process.roles=broker,controller
 node.id=1
 controller.quorum.voters=1@{HOST}:9093
 controller.listener.names=CONTROLLER
-listeners=PLAINTEXT://{HOST}:{BROKER.port},CONTROLLER://{HOST}:9093,SASL_PLAINTEXT://{HOST}:9094
+listeners=PLAINTEXT://{HOST}:{BROKER.port},CONTROLLER://{HOST}:9093,SASL_PLAINTEXT://{HOST}:9094,\\
+  SSL://localhost:9095
 listener.security.protocol.map=CONTROLLER:PLAINTEXT,\\
-  PLAINTEXT:PLAINTEXT,SASL_PLAINTEXT:SASL_PLAINTEXT
+  PLAINTEXT:PLAINTEXT,SASL_PLAINTEXT:SASL_PLAINTEXT,SSL:SSL
+ssl.keystore.type=PKCS12
+ssl.keystore.location={certificates.FOLDER}/server.p12
+ssl.keystore.password={certificates.PASSWORD}
 sasl.enabled.mechanisms=PLAIN
 listener.name.sasl_plaintext.plain.sasl.jaas.config=\\
   org.apache.kafka.common.security.plain.PlainLoginModule required user_test="not-a-secret";
@@ -31,6 +36,7 @@ transaction.state.log.min.isr=1
 def start() -> None:
     jars = resolve("kafka", "org.apache.kafka:kafka_2.13:4.3.1", "org.slf4j:slf4j-simple:1.7.36")
     home = BROKER.folder
+    certificates.make()
     (home / "server.properties").write_text(SETTINGS)
     if not (home / "data").exists():
         arguments = "format", "-t", "tidemill-test-cluster0", "-c", "server.properties"

@@ -1,4 +1,4 @@
-"""A Kerberos realm, and an authority for TLS certificates, for the secured servers."""
+"""A Kerberos realm for the secured servers."""
 
 import os
 import subprocess
@@ -51,7 +51,6 @@ def start() -> None:
         _run(program("kdb5_util", "krb5-kdc"), "create", "-s", "-P", PASSWORD)
         for user, life in USERS.items():
             _add(user, life, HOME / f"{user}.keytab")
-        _make_certificates()
         for service in "hbase", "hadoop", "HTTP":
             _add(f"{service}/localhost", "1d", SERVERS)
     KDC.start([program("krb5kdc", "krb5-kdc"), "-n"], ENV)
@@ -61,19 +60,6 @@ def _add(principal: str, life: str, keytab: Path) -> None:
     admin = program("kadmin.local", "krb5-admin-server")
     _run(admin, "addprinc", "-randkey", "-maxlife", life, principal)
     _run(admin, "ktadd", "-k", keytab, principal)
-
-
-def _make_certificates() -> None:
-    """`ca.pem` signs `server.pem`, which is for localhost. `other.pem` signs nothing."""
-    new = "openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "365"
-    signs = "-addext", "keyUsage=keyCertSign"
-    for name in "ca", "other":
-        _run(*new, *signs, "-subj", f"/CN={name}", "-keyout", f"{name}.key", "-out", f"{name}.pem")
-    named = "-subj", "/CN=localhost", "-addext", "subjectAltName=DNS:localhost"
-    signed = "-CA", "ca.pem", "-CAkey", "ca.key", "-addext", "basicConstraints=CA:FALSE"
-    _run(*new, *named, *signed, "-keyout", "server.key", "-out", "server.pem")
-    both = "-in", "server.pem", "-inkey", "server.key", "-passout", f"pass:{PASSWORD}"
-    _run("openssl", "pkcs12", "-export", *both, "-out", "server.p12")
 
 
 def _run(*command: object) -> None:

@@ -2,6 +2,7 @@
 
 import getpass
 
+from . import certificates
 from .process import HOST, Process, conda_package
 
 SERVERS = {"8.4.2": Process("mysql", "8.4", 3308), "9.6.0": Process("mysql", "9", 3309)}
@@ -23,6 +24,8 @@ def start() -> None:
                 f"--port={server.port}",
                 "--socket=mysql.sock",
                 "--mysqlx=OFF",
+                f"--ssl-cert={certificates.make()}/server.pem",
+                f"--ssl-key={certificates.FOLDER}/server.key",
                 f"--server-id={server.port}",
                 "--binlog-row-metadata=FULL",
                 "--sync-binlog=0",

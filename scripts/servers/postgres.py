@@ -5,6 +5,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from . import certificates
 from .process import HOST, Process
 
 SERVER = Process("postgres", "server", 5433)  # a system's own server may hold 5432
@@ -18,6 +19,7 @@ SETTINGS = {
     "max_replication_slots": 100,
     "max_wal_senders": 40,
     "fsync": "off",
+    "ssl": "on",
 }
 
 
@@ -33,6 +35,9 @@ def start() -> None:
             shutil.chown(DATA.resolve(), "nobody")
         options = "--auth=trust", "--username=postgres", "--encoding=UTF8", "--locale=C.UTF-8"
         SERVER.prepare([*user, programs / "initdb", *options, "--no-sync", DATA.resolve()])
+    for ours, theirs in ("server.pem", "server.crt"), ("server.key", "server.key"):
+        shutil.copy(certificates.make() / ours, DATA / theirs)
+        shutil.chown(DATA / theirs, DATA.resolve().owner())
     settings = (f"--{name}={value}" for name, value in SETTINGS.items())
     SERVER.start([*user, programs / "postgres", "-D", DATA.resolve(), *settings])
 

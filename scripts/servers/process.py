@@ -53,9 +53,9 @@ class Process:
             self._record.write_text(f"{child.pid} {_start_time(child.pid)}")
         self.wait_until(self._listens)
 
-    def prepare(self, command: Sequence[str | Path]) -> None:
+    def prepare(self, command: Sequence[str | Path], input: str = "") -> None:
         """Run a step that comes before the first start, such as formatting a disk."""
-        done = subprocess.run(command, cwd=self.folder, capture_output=True, text=True)
+        done = subprocess.run(command, cwd=self.folder, input=input, capture_output=True, text=True)
         if done.returncode:
             raise SystemExit(f"{(done.stdout + done.stderr)[-3000:]}\ncannot set {self.name} up")
 

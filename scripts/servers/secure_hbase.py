@@ -5,7 +5,7 @@
 
 from pathlib import Path
 
-from . import hbase, kdc
+from . import certificates, hbase, kdc
 from .java import LOG4J2, java, write_site
 from .process import HOST, Process
 
@@ -17,10 +17,10 @@ PROCESSES = (MASTER, SASL, HTTPS)
 PRINCIPAL = f"hbase/localhost@{kdc.REALM}"
 ACCESS = "org.apache.hadoop.hbase.security.access.AccessController"
 GRANTS = """\
-create_namespace 'tidemill'
-grant 'tidemill', 'RWC', '@tidemill'
-grant 'brief', 'RWC', '@tidemill'
-grant 'reader', 'R', '@tidemill'
+namespace tidemill
+grant tidemill tidemill RWC
+grant tidemill brief RWC
+grant tidemill reader R
 """
 SECURED = {
     "hadoop.security.authentication": "kerberos",
@@ -51,16 +51,17 @@ GATEWAYS = {
         "hbase.thrift.spnego.principal": f"HTTP/localhost@{kdc.REALM}",
         "hbase.thrift.spnego.keytab.file": kdc.SERVERS,
         "hbase.thrift.ssl.enabled": "true",
-        "hbase.thrift.ssl.keystore.store": kdc.HOME / "server.p12",
+        "hbase.thrift.ssl.keystore.store": certificates.FOLDER / "server.p12",
         "hbase.thrift.ssl.keystore.type": "pkcs12",
-        "hbase.thrift.ssl.keystore.password": kdc.PASSWORD,
+        "hbase.thrift.ssl.keystore.password": certificates.PASSWORD,
     },
 }
 
 
 def start() -> None:
     kdc.start()
-    home, is_new = MASTER.folder, not (MASTER.folder / "data").exists()
+    certificates.make()
+    home = MASTER.folder
     _configure(home, {})
     main = "org.apache.hadoop.hbase.master.HMaster"
     MASTER.start(java(home, hbase.jars(), "2g", *kdc.JAVA_OPTIONS, main, "start"))
@@ -70,13 +71,10 @@ def start() -> None:
         options = *kdc.JAVA_OPTIONS, main, *address, str(gateway.port)
         gateway.start(java(conf, hbase.jars(), "1g", *options))
     MASTER.wait_until(lambda: "CreateTableProcedure table=hbase:acl in" in MASTER.log.read_text())
-    if is_new:
-        shell(GRANTS)
-
-
-def shell(commands: str) -> str:
-    """As HBase's superuser."""
-    return hbase.shell(MASTER.folder, commands, *kdc.JAVA_OPTIONS)
+    if not (granted := home / "granted").exists():
+        command = hbase.admin_command(home, *kdc.JAVA_OPTIONS)  # as HBase's superuser
+        MASTER.prepare(command, GRANTS)
+        granted.touch()
 
 
 def _configure(folder: Path, more: dict[str, object]) -> None:

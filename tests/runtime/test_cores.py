@@ -132,7 +132,7 @@ def test_a_salted_table_spreads_its_keys_and_reads_as_any_other(location, histor
 
 def test_ddl_splits_at_each_salt(tmp_path):
     job = catalog_with(tmp_path, "row_per: item", "row_per: item\n    salt: 3")
-    first, state, sets = run("ddl", job, "--store", "hbase://nowhere/shop").stdout.splitlines()
+    first, state, sets, _ = run("ddl", job, "--store", "hbase://nowhere/shop").stdout.splitlines()
     assert first.startswith('create "shop_catalog", ')
     assert first.endswith('SPLITS => ["01|", "02|"]')
     assert (state.count('", "'), sets.count('", "')) == (4, 2)

@@ -41,7 +41,7 @@ from tidemill.jobfile.schema import job_schema
 from tidemill.model.caveats import caveats, link_notes, null_caveats
 from tidemill.model.errors import TidemillError, unknown
 from tidemill.model.graph import mermaid
-from tidemill.operations.ddl import create_tables
+from tidemill.operations.ddl import for_java, for_the_shell
 from tidemill.operations.draft.write import new_job
 from tidemill.operations.export import export as export_folder
 from tidemill.operations.thresholds import load as load_thresholds
@@ -191,6 +191,7 @@ app.command()(removing.drop)
 app.command()(repair.verify)
 app.command()(repair.dead_letters)
 app.command()(operate.status)
+app.command()(operate.doctor)
 app.command()(operate.explain)
 app.command()(operate.trace)
 app.command()(operate.publish)
@@ -310,6 +311,7 @@ def schema() -> None:
 def ddl(
     job: JobPath,
     prefix: Annotated[str, typer.Option(help="The PREFIX of the store's URL.")] = "",
+    java: Annotated[bool, typer.Option("--java", help="Print a Java program instead.")] = False,
     conf: Conf = None,
     store: Store = None,
 ) -> None:
@@ -318,7 +320,7 @@ def ddl(
     location = Profile(loaded, conf).location(store)
     if location.startswith("hbase://"):
         prefix = prefix or urlsplit(location).path.strip("/")
-    print("\n".join(create_tables(loaded, prefix)))
+    print(for_java(loaded, prefix) if java else "\n".join(for_the_shell(loaded, prefix)))
 
 
 @app.command()

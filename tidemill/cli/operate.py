@@ -10,7 +10,7 @@ import msgspec
 import typer
 
 from tidemill.cli import reports, terminal
-from tidemill.cli.shared import Conf, JobPath, Json, Key, Store, TableName, running, written
+from tidemill.cli.shared import Conf, JobPath, Json, Key, On, Store, TableName, running, written
 from tidemill.jobfile.load import job_file, load_job, outline
 from tidemill.model.errors import TidemillError, unknown
 from tidemill.operations import explain as explaining
@@ -18,11 +18,14 @@ from tidemill.operations import history
 from tidemill.operations import publish as publishing
 from tidemill.operations import status as statuses
 from tidemill.operations import trace as tracing
+from tidemill.operations.doctor import Doctor
 from tidemill.runtime import revisions
+from tidemill.runtime.driver import Driver
 from tidemill.runtime.profile import Profile
 from tidemill.runtime.work import unpack
 from tidemill.state.state import State
 from tidemill.state.values import TraceRequest
+from tidemill.stores import open_store
 
 MaxLag = Annotated[float, typer.Option(min=0, help="Seconds of lag above which it is unhealthy.")]
 
@@ -45,6 +48,25 @@ def status(
     print(msgspec.json.encode(found).decode() if json else reports.status(found))
     if found.problems:
         raise TidemillError("\n".join(map(reports.printable, found.problems)))
+
+
+def doctor(
+    job: JobPath,
+    input: Annotated[
+        list[str] | None, typer.Option(help="An input to check as well. Takes NAME=.")
+    ] = None,
+    on: On = "local",
+    conf: Conf = None,
+    store: Store = None,
+) -> None:
+    """Check the store, its clock, the inputs, the receivers and the engine. Exits 1 on a fault."""
+    profile, failures = Profile(loaded := load_job(job), conf), 0
+    with open_store(profile.location(store)) as opened, closing(profile.container(on)) as container:
+        driver = Driver(State(loaded, opened), container, profile.conf)
+        for verdict, subject, text in Doctor(driver, on, input).findings():
+            print(reports.printable(f"{verdict:4}  {subject}: {text}"), flush=True)
+            failures += verdict == "FAIL"
+    raise typer.Exit(bool(failures))
 
 
 def explain(

@@ -204,7 +204,7 @@ def _with_gatherers(
     A timeline comes just before its first reader: sooner it would hold the other tables up, and
     later that reader would be built twice.
     """
-    found = {}
+    found: dict[str, tuple[Step, ...]] = {}
     for name, steps in chains.items():
         read = {step.read.timeline for step in steps if step.read}
         found |= {each.name: each.steps for each in gatherers.values() if read & {*each.tables}}

@@ -43,6 +43,7 @@ def pack(job: Job, store: str, extras: Iterable[str]) -> Path:
     modules = job.imports - sys.stdlib_module_names - {"tidemill"}
     if entry := plugins.installed("store").get(store.partition("://")[0]):
         modules |= {entry.module.partition(".")[0]} - {"tidemill"}
+    extras = [*extras, *["kerberos"] * ("auth=kerberos" in store)]
     owners = metadata.packages_distributions()
     wanted = [Requirement(f"tidemill[{','.join({*extras, *_extras_of_outputs(job)})}]")]
     wanted += [Requirement(name) for module in modules for name in owners.get(module, ())]

@@ -18,7 +18,7 @@ from tidemill.model.settings import Tuning
 from tidemill.runtime.stream.reader import Reader
 from tidemill.runtime.stream.readers import Readers
 from tidemill.runtime.tasks import differences, export, folds, history, mend, sending
-from tidemill.runtime.tasks.checks import CheckRoots, CheckRows
+from tidemill.runtime.tasks.checks import CheckRoots, CheckRows, Ping
 from tidemill.runtime.tasks.events import Expire, Fire, Redo, Replay, Survey
 from tidemill.runtime.tasks.load import Compare, Load
 from tidemill.runtime.tasks.preview import Preview
@@ -66,6 +66,7 @@ Exporting = export.MeasureDecimals | export.Export
 _decode_task = msgspec.json.Decoder(
     Loading
     | Remembering
+    | Ping
     | Building
     | Differing
     | Mending

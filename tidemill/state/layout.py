@@ -195,6 +195,8 @@ SUSPECT = Keyspace(
 """A row that a verify will look at again."""
 TRACE = Keyspace(b"trace/", Cell(b"story", Trace), time_and_nonce=REST)
 """A trace on its way to `tidemill trace`."""
+PROBE = Keyspace[bytes](b"probe/", nonce=REST)
+"""For a moment, a cell by which `doctor` reads the store's clock."""
 TICKET = Keyspace[bytes](b"ticket")
 """The store's own counter of tickets."""
 

@@ -138,7 +138,7 @@ class Gateway:
             user = re.search(r"user[= ]'?([^\s,']+)", text)
             return f"{user[1] if user else 'this user'} lacks the right {needs}: ask for a `grant`"
         if "NamespaceNotFoundException" in text:
-            return f"it has no namespace {self.prefix.partition(':')[0]}: `tidemill ddl` prints one"
+            return f"it has no namespace {self.prefix.partition(':')[0]}: ask for one to be made"
         if "read 0 bytes" in text or "closed the connection" in text or "no answer in" in text:
             return f"{text}; do `transport` and `auth` in the URL match the gateway's?"
         return text.partition("\n")[0][:500]

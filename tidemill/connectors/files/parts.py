@@ -15,6 +15,7 @@ from tidemill.connectors.files.exports import ENDINGS, ExportedCsv
 from tidemill.connectors.files.jsonl import JsonLines, TextLines
 from tidemill.connectors.files.paths import open_file
 from tidemill.connectors.files.reader import FileReader
+from tidemill.connectors.files.webhdfs import without_tokens
 from tidemill.model.errors import InputError
 from tidemill.model.schemas import SourceSchema
 
@@ -80,7 +81,7 @@ def open_part(part: Part) -> Iterator[IO[bytes]]:
         ):
             yield file
     except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"{part.path}: {error}") from None
+        raise InputError(f"{part.path}: {without_tokens(error)}") from None
 
 
 @contextmanager

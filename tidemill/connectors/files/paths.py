@@ -1,16 +1,11 @@
 """Files on this machine or on HDFS, which is reached through WebHDFS."""
 
-import getpass
 import io
-import os
 import shutil
 from pathlib import Path
-from typing import IO, Any, NamedTuple, cast
-from urllib.parse import urlsplit
+from typing import IO, NamedTuple, cast
 
-from tidemill.model.errors import InputError
-
-WEBHDFS_PORT = 9870
+from tidemill.connectors.files.webhdfs import hdfs
 
 
 class Entry(NamedTuple):
@@ -88,28 +83,3 @@ def rename(old: str, new: str) -> None:
     system.mv(old, new)
     if system.exists(old):  # HDFS only answers false
         raise OSError(f"HDFS did not rename {old}")
-
-
-def hdfs(url: str) -> tuple[Any, str]:
-    """Return the URL's fsspec file system and its path there."""
-    scheme, _, rest = url.partition("://")
-    address, _, path = rest.partition("/")
-    parts = urlsplit(f"//{address}")
-    if scheme not in ("hdfs", "webhdfs", "swebhdfs") or not parts.hostname:
-        raise InputError("a snapshot is a folder, hdfs://HOST/PATH or mysql://USER@HOST/DATABASE")
-    try:
-        import fsspec
-
-        kerberos = fsspec.config.conf.get("webhdfs", {}).get("kerberos")
-        system = fsspec.filesystem(
-            "webhdfs",
-            host=parts.hostname,
-            port=WEBHDFS_PORT if scheme == "hdfs" else parts.port or WEBHDFS_PORT,
-            use_https=scheme == "swebhdfs",
-            user=None if kerberos else os.environ.get("HADOOP_USER_NAME") or getpass.getuser(),
-        )
-    except ImportError:
-        raise InputError(
-            "HDFS needs fsspec: run pip install '.[hdfs]' in Tidemill's folder"
-        ) from None
-    return system, f"/{path}"

@@ -94,6 +94,8 @@ class Server(Database):
         options.append(settings.pop("options", ""))
         ours = {"dbname": self.database, "password": self.password()}
         ours |= {"application_name": "tidemill", "connect_timeout": "30", "keepalives_idle": "30"}
+        if "sslrootcert" in theirs:  # libpq would go on in plain text if the check failed
+            ours["sslmode"] = "verify-full"
         given: dict[str, Any] = self.address | ours | theirs | settings
         with self.translating():
             return psycopg.connect(

@@ -8,6 +8,7 @@ from itertools import islice
 import msgspec
 
 from tidemill.core.writer import Writer
+from tidemill.model.times import now_ms
 from tidemill.runtime.tasks.compare import Check, Comparer
 from tidemill.runtime.tasks.task import Task
 from tidemill.state.layout import SUSPECT
@@ -79,3 +80,13 @@ def shortened(difference: Difference) -> Difference:
         for name, (ours, theirs) in difference.cells.items()
     }
     return msgspec.structs.replace(difference, cells=cells)
+
+
+class Ping(Task, frozen=True, tag="Ping"):
+    """For `doctor`: to have run at all is its finding."""
+
+    sent_ms: int
+
+    def run(self, writer: Writer) -> Iterator[None]:
+        writer.counts["early_s"] = max(0, self.sent_ms - now_ms()) // 1000
+        yield
