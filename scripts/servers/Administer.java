@@ -16,6 +16,7 @@ public class Administer {
               connection, words[1], words[2], new Permission(words[3].getBytes()).getActions());
           case "split" -> split(admin, TableName.valueOf(words[1]));
           case "move" -> move(admin, TableName.valueOf(words[1]));
+          case "gather" -> gather(admin, TableName.valueOf(words[1]), words[2]);
           case "compact" -> compact(admin, TableName.valueOf(words[1]));
           default -> throw new IllegalArgumentException(words[0]);
         }
@@ -44,6 +45,14 @@ public class Administer {
     }
     for (var each : targets.entrySet()) {
       admin.move(each.getKey().getEncodedNameAsBytes(), each.getValue());
+    }
+  }
+
+  static void gather(Admin admin, TableName table, String host) throws Exception {
+    ServerName server = admin.getRegionServers().stream()
+        .filter(each -> each.getHostname().equals(host)).findAny().orElseThrow();
+    for (RegionInfo region : admin.getRegions(table)) {
+      admin.move(region.getEncodedNameAsBytes(), server);
     }
   }
 

@@ -1,5 +1,7 @@
 """One Kafka broker that is its own controller."""
 
+from pathlib import Path
+
 from . import certificates
 from .java import java, resolve
 from .process import HOST, Process
@@ -33,13 +35,24 @@ transaction.state.log.min.isr=1
 """
 
 
+FORMAT = (
+    "kafka.tools.StorageTool",
+    "format",
+    "-t",
+    "tidemill-test-cluster0",
+    "-c",
+    "server.properties",
+)
+
+
+def jars() -> Path:
+    certificates.make()  # which the settings name
+    return resolve("kafka", "org.apache.kafka:kafka_2.13:4.3.1", "org.slf4j:slf4j-simple:1.7.36")
+
+
 def start() -> None:
-    jars = resolve("kafka", "org.apache.kafka:kafka_2.13:4.3.1", "org.slf4j:slf4j-simple:1.7.36")
     home = BROKER.folder
-    certificates.make()
     (home / "server.properties").write_text(SETTINGS)
     if not (home / "data").exists():
-        arguments = "format", "-t", "tidemill-test-cluster0", "-c", "server.properties"
-        command = java(home, jars, "256m", "kafka.tools.StorageTool", *arguments)
-        BROKER.prepare(command)
-    BROKER.start(java(home, jars, "512m", "kafka.Kafka", "server.properties"))
+        BROKER.prepare(java(home, jars(), "256m", *FORMAT))
+    BROKER.start(java(home, jars(), "512m", "kafka.Kafka", "server.properties"))

@@ -20,6 +20,8 @@ CLIENT = f"""\
 [libdefaults]
 default_realm = {REALM}
 dns_canonicalize_hostname = false
+dns_lookup_kdc = false
+dns_lookup_realm = false
 rdns = false
 qualify_shortname = ""
 udp_preference_limit = 1

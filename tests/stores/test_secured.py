@@ -68,7 +68,7 @@ def test_the_catalog_is_right_by_both_transports_across_a_tickets_expiry(tmp_pat
         time.sleep(32)  # a ticket lasts 20 s, and a server allows for 5 s more
         append(log, changes[300:])
         for where in sasl, https:
-            eventually(lambda: is_right(history.after, *where))  # noqa: B023
+            eventually(lambda: is_right(history.after, *where), 30)  # noqa: B023
         assert first.poll() is second.poll() is None
 
 
@@ -106,7 +106,7 @@ def test_each_wrong_credential_has_a_cause_in_one_line(tmp_path):
         (https.replace(str(CA), str(OTHER_CA)), ours, "certificate is not trusted"),
         (https.replace("localhost", "127.0.0.1"), ours, "IP address mismatch"),
         (https.replace("auth=kerberos&", ""), ours, "asks for `auth=kerberos`"),
-        (fresh().partition("?")[0], ours, "`transport` and `auth`"),
+        (fresh().replace("auth=kerberos", "timeout_s=1"), ours, "`transport` and `auth`"),
         (fresh(), profile(tmp_path, "reader"), "reader.* lacks the right C on the namespace"),
         (fresh().replace("tidemill:", "elsewhere:"), ours, "no namespace elsewhere|right C"),
     ]

@@ -19,7 +19,7 @@ import tenacity
 from Hbase_thrift import Hbase  # made by happybase
 from Hbase_thrift import IOError as HBaseError
 from thriftpy2.thrift import TClient, TException
-from thriftpy2.transport import TBufferedTransport, TSocket
+from thriftpy2.transport import TBufferedTransport, TSocket, TTransportException
 
 from tidemill.model.errors import LoginError, StoreError
 from tidemill.stores.transports import CONNECT_S, Http, Messages, Sasl
@@ -92,6 +92,7 @@ class Gateway:
         self.prefix = table_prefix(url.path.strip("/"))
         self.name = f"HBase at {', '.join(map(str, self.endpoints))}"
         self._trust = _trust(self.options.ca) if self.options.transport == "https" else None
+        self._has_answered = False
         self._turns = count(random.randrange(len(self.endpoints)))
 
     def call(
@@ -127,6 +128,7 @@ class Gateway:
             endpoint.close()
             raise
         endpoint.idle.put(connection)
+        self._has_answered = True
         return result
 
     def describe(self, error: BaseException | None, needs: str = "") -> str:
@@ -139,7 +141,7 @@ class Gateway:
             return f"{user[1] if user else 'this user'} lacks the right {needs}: ask for a `grant`"
         if "NamespaceNotFoundException" in text:
             return f"it has no namespace {self.prefix.partition(':')[0]}: ask for one to be made"
-        if "read 0 bytes" in text or "closed the connection" in text or "no answer in" in text:
+        if not self._has_answered and isinstance(error, OSError | TTransportException):
             return f"{text}; do `transport` and `auth` in the URL match the gateway's?"
         return text.partition("\n")[0][:500]
 
