@@ -16,6 +16,7 @@ from benchmarks import (
     less_work,
     operations,
     release,
+    secured,
 )
 
 PARTS = {
@@ -30,6 +31,7 @@ PARTS = {
     "events": events.events,
     "learning": learning.learning,
     "operations": operations.operations,
+    "secured": secured.secured,
     "features": features.features,
 }
 BESIDE_A_RELEASE = {"release": release.throughput, "release-latency": release.latency}

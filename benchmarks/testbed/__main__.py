@@ -2,7 +2,7 @@
 
     sudo .venv/bin/python -m benchmarks.testbed [ROUNDS]
 
-It needs iproute2 and faketime. Each round has a store and a topic of its own, two workers that
+It needs iproute2. Each round has a store and a topic of its own, two workers that
 read Kafka, and dumps that run beside them. It ends by comparing the table with SQL.
 """
 
@@ -70,6 +70,7 @@ class Round:
                 f"a worker's clock is {SKEW_S} s fast, and then slow": self._through(self._skew),
             }
             with self._lock:  # which ends the load
+                self._producer.flush()
                 expected = self._shop.expected()
                 eventually(lambda: not wrong(self._store, expected), PATIENCE_S)
                 self._done.set()
@@ -119,19 +120,14 @@ class Round:
 
     def _skew(self) -> None:
         for offset, seconds in (f"+{SKEW_S}", 6), (f"-{SKEW_S}", 6), ("+0", 1):
-            (self._folder / f"{self._worker}.clock").write_text(offset)
+            (self._folder / "next").write_text(offset)
+            (self._folder / "next").rename(self._folder / f"{self._worker}.clock")
             time.sleep(seconds)
 
     def _supervise(self, host: str) -> None:
         """As systemd would: a worker that ends is started again."""
         (clock := self._folder / f"{host}.clock").write_text("+0")
-        env = {
-            "LD_PRELOAD": str(next(Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1"))),
-            "FAKETIME_TIMESTAMP_FILE": str(clock),
-            "FAKETIME_CACHE_DURATION": "1",
-            "FAKETIME_DONT_FAKE_MONOTONIC": "1",
-            "FAKETIME_FORCE_MONOTONIC_FIX": "0",
-        }
+        env = {"PYTHONPATH": str(Path(__file__).with_name("skewing")), "SKEW_FILE": str(clock)}
         command = *TIDEMILL, "stream", *self._where, "--input", f"kafka://{BROKER}/{self._name}"
         name = f"{self._name}-{host}"
         process = self._cluster.start(host, name, command, env)

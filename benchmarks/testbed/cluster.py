@@ -54,7 +54,7 @@ class Cluster:
         assert self._admin.stdin and self._admin.stdout
         self._admin.stdin.write(f"{command}\n".encode())
         self._admin.stdin.flush()
-        assert self._admin.stdout.readline() == b"done\n", f"see {self.folder}/admin.log"
+        assert b"done\n" in self._admin.stdout, f"see {self.folder}/admin.log"
 
     def plug(self, host: str, is_in: bool) -> None:
         _ip("link", "set", f"tm-{host}", "up" if is_in else "down")

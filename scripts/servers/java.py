@@ -42,6 +42,7 @@ rootLogger.level = info
 rootLogger.appenderRef.out.ref = out
 appender.out.type = Console
 appender.out.name = out
+appender.out.target = SYSTEM_ERR
 appender.out.layout.type = PatternLayout
 appender.out.layout.pattern = %d %p %c{1}: %m%n
 """

@@ -50,7 +50,7 @@ SETTINGS: hadoop.Settings = {
 }
 SET_UP = """\
 kinit -kt {keytab} {principal}
-hadoop haadmin -transitionToActive up
+hadoop haadmin -transitionToActive --forceactive up
 hadoop fs -mkdir -p /tmp
 hadoop fs -chmod 1777 /tmp
 """

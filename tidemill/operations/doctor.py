@@ -163,7 +163,13 @@ class Doctor:
         return "it answers"
 
     def _run_a_task(self) -> str:
-        counts = self._driver.run_once("doctor", [Ping(now_ms())])
+        try:
+            counts = self._driver.run_once("doctor", [Ping(now_ms())])
+        except TidemillError as error:
+            raise TidemillError(
+                f"{' '.join(str(error).split())[-300:]}; the task's log has more. A node needs "
+                "this Python, a way to the store, and its `ca` and krb5.conf"
+            ) from None
         if counts["early_s"] * 1000 > MOST_SKEW_MS:
             raise TidemillError(f"a node's clock is {counts['early_s']} s or more behind: run NTP")
         return "a task loaded the job and reached the store"
