@@ -81,6 +81,7 @@ def job_file() -> Iterator[str]:
 
 def profile() -> Iterator[str]:
     yield from (options(settings.Conf), "## `worker`", options(settings.Tuning))
+    yield from ("## `kerberos`", options(settings.Kerberos))
     for name in "beam", "hadoop", "spark":
         yield from (f"## `{name}`", options(plugins.load("container", name).Params))
     for name in "kafka", "mysql", "postgresql":
