@@ -154,6 +154,7 @@ def test_a_changed_fold_is_planned_rebuilt_explained_and_verified(job, location,
     assert "3 repaired" in run("verify", job, "--repair", *where).stderr
 
 
+@pytest.mark.services
 def test_a_fold_forgets_the_events_that_expire(embedded, tmp_path):
     text = JOB.replace("time: at,", "time: at, keep: 10d,").replace("10ms", "1h")
     job = write(tmp_path / "job", job_yaml=text, steps_py=STEPS)
@@ -215,6 +216,7 @@ def test_a_waiting_fold_never_goes_back_to_an_earlier_watermark(tmp_path):
         assert bank.get("balance", 1)["ids"] == [1, 4, 2, 3]
 
 
+@pytest.mark.services
 def test_verify_checks_the_keys_that_a_waiting_fold_is_done_with(embedded, tmp_path):
     text = JOB.replace("    every: 10ms\n", "    every: 10ms\n    wait: 1s\n")
     job, now = write(tmp_path / "job", job_yaml=text, steps_py=STEPS), int(time.time() * 1000)

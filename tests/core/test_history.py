@@ -152,6 +152,7 @@ def test_a_total_by_period_is_read_so_far_in_that_period(tmp_path):
         assert [row["sold"] for row in shop.rows("priced")] == [None, 1, None, 1]
 
 
+@pytest.mark.services
 def test_versions_expire_after_the_roots_that_read_them(embedded, tmp_path):
     text = JOB.replace("forever", "20d").replace("time: at,", "time: at, keep: 10d,")
     job, feed = write(tmp_path / "job", job_yaml=text), write(tmp_path / "feed")

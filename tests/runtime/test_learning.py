@@ -49,6 +49,7 @@ def test_a_stream_and_a_dump_learn_what_a_plain_loop_does(embedded, tmp_path):
             assert ask(f"/queries/rank?{query}", 400).json()["detail"].startswith(cause)
 
 
+@pytest.mark.services
 def test_the_alert_sees_the_model_get_worse(embedded, tmp_path):
     audience = Audience(900, pause_ms=60_000)
     clicked, last_hours = {click["impression_id"] for click in audience.clicks}, slice(-120, None)

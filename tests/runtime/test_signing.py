@@ -83,6 +83,7 @@ def test_a_changed_byte_is_refused_and_the_old_version_runs_on(job, embedded, tm
 
 
 @pytest.mark.parametrize(("key", "cause"), [("", "is not signed"), (OTHER, "with another key")])
+@pytest.mark.services
 def test_workers_refuse_what_another_key_publishes(job, embedded, tmp_path, key, cause):
     append(log := tmp_path / "log", insert(2))
     edited = write(tmp_path / "edited", job_yaml=JOB, steps_py=STEPS + "X = 1")
