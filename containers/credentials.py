@@ -5,6 +5,7 @@ A Thrift gateway takes no delegation token, so a task must be able to log in by 
 
 import io
 import os
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -36,7 +37,8 @@ def adopt() -> None:
         return
     if not (secrets := decode(Path(location).read_bytes())):
         return
-    folder = kerberos.private_folder()
+    # In the container's own folder, which YARN removes even if it has killed the task.
+    folder = Path(tempfile.mkdtemp(dir=Path.cwd()))
     os.environ[kerberos.PRINCIPAL] = secrets.pop(kerberos.PRINCIPAL).decode()
     os.environ[kerberos.CACHE] = f"FILE:{folder}/tickets"
     for variable in secrets.keys() & {kerberos.KEYTAB, kerberos.CACHE}:

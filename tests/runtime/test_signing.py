@@ -70,7 +70,7 @@ def test_a_changed_byte_is_refused_and_the_old_version_runs_on(job, embedded, tm
         ask("/tables/out/explain/1")
         plant(job, embedded, tmp_path / "edited", lambda data: data.replace(b"n 2", b"n 3"))
         assert cause in run("explain", job, "out", 1, *where, status=1).stderr
-        assert cause in run("status", job, *where, status=1).stderr
+        assert cause in run("status", job, *where, "--json", status=1).stdout
         assert cause in run("doctor", job, *where, status=1).stdout
         eventually(lambda: cause in ask("/tables/out/explain/1", None).text)
         eventually(lambda: sum(cause in each for each in ask("/status").json()["problems"]) == 2)
@@ -114,3 +114,20 @@ def test_status_and_metrics_run_no_code_even_without_a_key(job, embedded, tmp_pa
         ask("/tables/out/explain/1")
         assert witness.exists()
     assert "can run code on every worker" in run("doctor", job, "--store", embedded).stdout
+
+
+@pytest.mark.parametrize("name", ["job.py", "../outside.yaml"])
+def test_stored_names_cannot_make_status_run_or_overwrite_a_file(
+    job, embedded, tmp_path, monkeypatch, name
+):
+    monkeypatch.delenv(VARIABLE)
+    monkeypatch.setattr(revisions, "files_of", lambda job: ((name, STEPS.encode()),))
+    plant(job, embedded, tmp_path / "edited")
+    (witness := tmp_path / "witness").unlink()
+    assert "did not store" in run("status", job, "--store", embedded, status=1).stderr
+    assert not witness.exists()
+
+
+def test_a_wrong_key_does_not_spoil_the_signature_that_is_there(job, embedded):
+    run("publish", job, "--store", embedded, env=os.environ | {VARIABLE: OTHER})
+    assert "verifies" in run("doctor", job, "--store", embedded).stdout

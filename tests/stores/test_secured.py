@@ -158,8 +158,10 @@ def test_a_certificate_is_checked(kind, tmp_path, embedded):
         {"mysql": "ssl_ca"}.get(kind, "sslrootcert"),
     )
 
-    def doctor(url, ca, status):
-        section = {option: str(ca)}
+    by_name = {"ssl_verify_identity": True} if kind == "mysql" else {"sslmode": "verify-full"}
+
+    def doctor(url, ca, status, **more):
+        section = {option: str(ca)} | more
         if kind == "kafka":
             section = {"security.protocol": "SSL", "ssl.ca.location": str(ca)}
         (conf := tmp_path / "tls.yaml").write_text(json.dumps({kind: section}))
@@ -174,9 +176,10 @@ def test_a_certificate_is_checked(kind, tmp_path, embedded):
             db("create table t (id int primary key)")
             url = db.url
         named = url.replace("127.0.0.1", "localhost")
-        doctor(named, CA, 0)
-        assert "certificate" in doctor(named, OTHER_CA, 1)
-        assert "certificate" in doctor(url, CA, 1)
+        doctor(named, CA, 0, **by_name)
+        refusal = re.compile("certificate verify failed|does not match host name")
+        assert refusal.search(doctor(named, OTHER_CA, 1))
+        assert refusal.search(doctor(url, CA, 1, **by_name))
 
 
 @pytest.mark.slow

@@ -2,7 +2,8 @@
 
 import shlex
 import sys
-from contextlib import closing
+from contextlib import ExitStack, closing
+from functools import partial
 from itertools import islice
 from typing import Annotated
 
@@ -12,7 +13,7 @@ import typer
 from tidemill.cli import reports, terminal
 from tidemill.cli.shared import Conf, JobPath, Json, Key, On, Store, TableName, running, written
 from tidemill.jobfile.load import job_file, load_job, outline
-from tidemill.model.errors import TidemillError, unknown
+from tidemill.model.errors import SignatureError, TidemillError, unknown
 from tidemill.operations import explain as explaining
 from tidemill.operations import history
 from tidemill.operations import publish as publishing
@@ -41,10 +42,17 @@ def status(
     store: Store = None,
 ) -> None:
     """Show the workers, the lag and any dump. Exits 1 if the job is unhealthy."""
-    with running(job, conf, store, or_staged=True, runs=False) as state:
+    refusals = []
+    with ExitStack() as stack:
+        opened = partial(running, job, conf, store, or_staged=True, runs=False)
+        try:
+            state = stack.enter_context(opened())
+        except SignatureError as error:  # just when the workers and the lag are most wanted
+            state, refusals = stack.enter_context(opened(follows=False)), [str(error)]
         if forget:
             statuses.forget_the_gone(state)
         found, _ = statuses.read(state, max_lag)
+    found.problems += refusals
     print(msgspec.json.encode(found).decode() if json else reports.status(found))
     if found.problems:
         raise TidemillError("\n".join(map(reports.printable, found.problems)))

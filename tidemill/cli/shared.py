@@ -121,11 +121,17 @@ def written(
 
 @contextmanager
 def running(
-    path: str, conf: str | None, location: str | None, or_staged: bool = False, runs: bool = True
+    path: str,
+    conf: str | None,
+    location: str | None,
+    or_staged: bool = False,
+    runs: bool = True,
+    follows: bool = True,
 ) -> Iterator[State]:
     """As `written`, but with the version that the workers run, even if these files are broken.
 
-    Unless the command `runs` the job, it gets only an outline.
+    Unless the command `runs` the job, it gets only an outline. Unless it `follows` the store, that
+    is of these files.
     """
     try:
         job, mistakes = (load_job if runs else outline)(path), None
@@ -134,7 +140,8 @@ def running(
             raise
         job, mistakes = named, error
     with _opened(job, conf, location, or_staged) as state:
-        id = ours = revisions.id_of(job) if Profile(job, conf).conf.worker.live else ""
+        is_live = follows and Profile(job, conf).conf.worker.live
+        id = ours = revisions.id_of(job) if is_live else ""
         if ours or not runs:
             state, id = (revisions.running if runs else revisions.outlined)(state, ours)
         if id != ours:

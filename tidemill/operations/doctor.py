@@ -8,14 +8,15 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 from urllib.parse import urlsplit
 
 from tidemill import plugins
+from tidemill.connectors.files.source import Files
 from tidemill.core.database import Database
 from tidemill.core.sink import open_receiver, replicas
 from tidemill.core.source import feed_class, source_class
-from tidemill.model.errors import TidemillError
+from tidemill.model.errors import StoreError, TidemillError
 from tidemill.model.settings import expand, without_secrets
 from tidemill.model.times import now_ms
 from tidemill.runtime import revisions, signing
@@ -80,23 +81,20 @@ class Doctor:
         for address, fault in self._store.faults().items():
             yield Finding("FAIL" if fault else "ok", f"gateway {address}", fault or "it answers")
 
-    def _tables(self) -> str:
+    def _tables(self) -> str | Finding:
         state, store = self._state, self._store
         release = state.stored()
         owners.check(self._job, store, release)
-        names = (
-            [state.table, state.sets, *self._job.tables] if isinstance(store, HBaseStore) else []
-        )
-        for name in names:
-            if isinstance(store, HBaseStore) and (family := store.family(name)) is not None:
-                if not family:
-                    raise TidemillError(f"{name} lacks the family d: make it with `tidemill ddl`")
-                if 0 <= family["time_to_live"] < 2**31 - 1:
-                    raise TidemillError(
-                        f"{name} has a TTL, which would delete live rows: remove it"
-                    )
-                if family["max_versions"] != 1:
-                    raise TidemillError(f"{name} keeps old cells: alter it to VERSIONS => 1")
+        if isinstance(store, HBaseStore):
+            try:
+                for name in state.table, state.sets, *self._job.tables:
+                    _check_family(name, store.family(name))
+            except StoreError as error:
+                if "lacks the right C" not in str(error):
+                    raise
+                return Finding(
+                    "note", "tables", "only a user with the right C can see their settings"
+                )
         return (
             "they are this job's" if release else "there are none yet: `tidemill full` makes them"
         )
@@ -130,12 +128,14 @@ class Doctor:
         revisions.files(self._state, known[0].id)
         return f"version {known[0].id} verifies"
 
-    def _input(self, upstream: str, location: str) -> str:
+    def _input(self, upstream: str, location: str) -> str | Finding:
         """Against a store in memory, so that no position moves."""
         state = State(self._job, MemoryStore())
         state.join()
         driver = Driver(state, self._driver.container, self._driver.conf)
         input, kind = driver.input(location, upstream=upstream), source_class(location)[1]
+        if not (kind.feed or issubclass(kind, Files)):
+            return Finding("note", "input", f"{input.name} can be checked only by reading it all")
         if issubclass(kind, Database) or not kind.feed:
             with open_origins(driver, [f"{upstream}={location}".removeprefix("=")], None):
                 return f"{input.name} has what the job reads"
@@ -173,6 +173,15 @@ class Doctor:
         if counts["early_s"] * 1000 > MOST_SKEW_MS:
             raise TidemillError(f"a node's clock is {counts['early_s']} s or more behind: run NTP")
         return "a task loaded the job and reached the store"
+
+
+def _check_family(table: str, family: dict[str, Any] | None) -> None:
+    if family == {}:
+        raise TidemillError(f"{table} lacks the family d: make it with `tidemill ddl`")
+    if family and 0 <= family["time_to_live"] < 2**31 - 1:
+        raise TidemillError(f"{table} has a TTL, which would delete live rows: remove it")
+    if family and family["max_versions"] != 1:
+        raise TidemillError(f"{table} keeps old cells: alter it to VERSIONS => 1")
 
 
 def _run(subject: str, check: Check, settings: object = "") -> Finding:

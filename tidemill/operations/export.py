@@ -9,6 +9,7 @@ import msgspec
 
 from tidemill.connectors.files import paths
 from tidemill.connectors.files.exports import Layout
+from tidemill.connectors.files.webhdfs import without_tokens
 from tidemill.core.meter import labelled
 from tidemill.model.errors import TidemillError
 from tidemill.model.schemas import Table
@@ -36,7 +37,7 @@ def export(driver: Driver, table: Table, format: str, output: str) -> Counter[st
                 paths.remove(staging)
             raise
     except OSError as error:
-        raise TidemillError(f"{output}: {error}") from None
+        raise TidemillError(f"{output}: {without_tokens(error)}") from None
     return counts
 
 

@@ -3,14 +3,14 @@
 import hashlib
 from collections.abc import Callable
 from dataclasses import replace as with_fields
-from pathlib import Path
+from pathlib import Path, PurePath
 
 import msgspec
 from msgspec.structs import replace
 
 from tidemill.core.sink import Replica, replicas
 from tidemill.jobfile.load import load_job, outline
-from tidemill.model.errors import TakenOver, TidemillError
+from tidemill.model.errors import SignatureError, TakenOver, TidemillError
 from tidemill.model.job import Job
 from tidemill.model.records import pack
 from tidemill.model.settings import Tuning
@@ -44,7 +44,7 @@ def save(state: State) -> str:
         FILES, {FILES.join(id, at.to_bytes(4)): data[at : at + CHUNK_BYTES] for at in starts}
     )
     if signature := signing.sign(state.job.name, data):
-        state.save(SIGNATURE, {SIGNATURE.join(id): signature})
+        state.put({SIGNATURE.join(id): {signature: b""}})  # beside any that another key made
     return id
 
 
@@ -141,14 +141,21 @@ def forget(state: State, id: str) -> None:
 def files(state: State, id: str) -> Files:
     """Every way from the store to running code leads through here."""
     if data := b"".join(_chunks(state, id).values()):
-        signature = SIGNATURE.cell.of(state.row(SIGNATURE.join(id))) or b""
-        signing.verify(state.job.name, id, data, signature)
+        signing.verify(state.job.name, id, data, state.row(SIGNATURE.join(id)))
     if _digest(data) != id:
         raise TidemillError(
             f"the store lacks the files of version {id}, and holds none over {MAX_BYTES >> 20} "
             "MiB: restart the workers with them"
         )
     found: Files = msgspec.msgpack.decode(data, type=Files)
+    names = [PurePath(name) for name, _ in found]
+    # Even with no key, unpacking them or reading their outline must run nothing.
+    if (
+        not names
+        or names[0].suffix == ".py"
+        or any(n.is_absolute() or ".." in n.parts for n in names)
+    ):
+        raise SignatureError(f"version {id} of the job has files that Tidemill did not store")
     return found
 
 
@@ -171,6 +178,7 @@ def outlined(state: State, ours: str) -> tuple[State, str]:
     job, release = state.job, state.stored()
     if ours and release and release.revisions and release.revisions[0].id != ours:
         job = outline(path(state, ours := release.revisions[0].id))
+    # An outline has no logic of its own, without which no view of the store can be had.
     if release and job.is_outline and job.logic != release.logic:
         job = with_fields(job, logic=release.logic, fingerprints=release.fingerprints)
     return state if job is state.job else State(job, state.store), ours

@@ -2,6 +2,7 @@
 
 import hmac
 import os
+from collections.abc import Collection
 
 from tidemill.model.errors import SignatureError, TidemillError
 from tidemill.model.records import pack
@@ -23,11 +24,10 @@ def sign(job: str, data: bytes) -> bytes:
     return b"".join(_signature(key, job, data) for key in keys()[:1])
 
 
-def verify(job: str, id: str, data: bytes, signature: bytes) -> None:
-    if (ours := keys()) and not any(
-        hmac.compare_digest(_signature(key, job, data), signature) for key in ours
-    ):
-        cause = "was altered, or signed with another key" if signature else "is not signed"
+def verify(job: str, id: str, data: bytes, signatures: Collection[bytes]) -> None:
+    ours = [_signature(key, job, data) for key in keys()]
+    if ours and not any(hmac.compare_digest(a, b) for a in ours for b in signatures):
+        cause = "was altered, or signed with another key" if signatures else "is not signed"
         raise SignatureError(
             f"version {id} of the job {cause}, so it is not run: `tidemill publish` the right "
             f"files, with this machine's {VARIABLE}"

@@ -153,8 +153,8 @@ POLL = Keyspace[bytes](b"position/", reader=REST, poll=REST, source=REST)
 """A polled source's cells `cursor`, and `by` for who polled it last."""
 FILES = Keyspace(b"version/", Cell(b"files", bytes), revision=REST, offset=REST)
 """A piece of a revision's packed files."""
-SIGNATURE = Keyspace(b"signed/", Cell(b"hmac", bytes), revision=REST)
-"""HMAC-SHA256 of the job's packed name and that revision's files, if it was stored with a key."""
+SIGNATURE = Keyspace[bytes](b"signed/", revision=REST)
+"""An empty cell for each key that signed it: HMAC-SHA256 of the job's packed name and its files."""
 DUMP_NOTE = Keyspace(b"dumps/", Cell(b"note", DumpNote), run=REST)
 """A dump that is running, has stopped or was refused."""
 PLAN = Keyspace(b"plan/", Cell(b"", Plan, msgspec.msgpack), run=REST)

@@ -115,21 +115,13 @@ class Gateway:
             raise StoreError(f"{self.name}: {self.describe(error, needs)}") from error
 
     def on(self, endpoint: Endpoint, action: Callable[[happybase.Connection], T]) -> T:
-        """Try an action once, on one gateway."""
+        """Try an action on one gateway. An idle connection that it has dropped is no failure."""
         try:
-            connection = endpoint.idle.get_nowait()
-        except queue.Empty:
-            connection = self._connect(endpoint)
-        try:
-            result = action(connection)
-        except BaseException:
-            # The gateway drops idle sockets, so the others are probably as dead as this one.
-            connection.close()
-            endpoint.close()
-            raise
-        endpoint.idle.put(connection)
-        self._has_answered = True
-        return result
+            return self._using(endpoint, endpoint.idle.get_nowait(), action)
+        except (queue.Empty, ConnectionError, TTransportException) as error:
+            if getattr(error, "type", None) == TTransportException.TIMED_OUT:
+                raise
+        return self._using(endpoint, self._connect(endpoint), action)
 
     def describe(self, error: BaseException | None, needs: str = "") -> str:
         message = getattr(error, "message", None) or str(error)
@@ -160,10 +152,27 @@ class Gateway:
             try:
                 return self.on(endpoint, action)
             except (OSError, TException, LoginError) as error:
-                if isinstance(error, HBaseError) or not _may_pass(error):
+                if isinstance(error, HBaseError) or any(name in repr(error) for name in PERMANENT):
                     raise
                 endpoint.failed_at = time.monotonic()
         return self.on(last, action)
+
+    def _using(
+        self,
+        endpoint: Endpoint,
+        connection: happybase.Connection,
+        action: Callable[[happybase.Connection], T],
+    ) -> T:
+        try:
+            result = action(connection)
+        except BaseException:
+            # The gateway drops idle sockets, so the others are probably as dead as this one.
+            connection.close()
+            endpoint.close()
+            raise
+        endpoint.idle.put(connection)
+        self._has_answered = True
+        return result
 
     def _connect(self, endpoint: Endpoint) -> happybase.Connection:
         options, address = self.options, (endpoint.host, endpoint.port)
@@ -195,7 +204,6 @@ class Gateway:
         return connection
 
     def _warn(self, state: tenacity.RetryCallState) -> None:
-        # One failure is routine: it is how an idle connection is found to be closed.
         if state.attempt_number % 10 == 3 and state.outcome:
             log.warning("%s: %s; retrying", self.name, self.describe(state.outcome.exception()))
 

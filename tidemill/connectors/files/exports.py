@@ -12,6 +12,7 @@ from tidemill.connectors.files.delimited import text_lines
 from tidemill.connectors.files.dialects import Lines, quoted
 from tidemill.connectors.files.paths import create_file
 from tidemill.connectors.files.reader import FileReader
+from tidemill.connectors.files.webhdfs import without_tokens
 from tidemill.model.errors import InputError, TidemillError
 from tidemill.model.records import Record
 from tidemill.model.schemas import Table
@@ -45,7 +46,7 @@ def write_part(path: str, table: Table, layout: Layout, pages: Pages) -> Iterato
             else:
                 yield from write_lines(file, table, "csv", pages)
     except OSError as error:
-        raise TidemillError(f"{path}: {error}") from None
+        raise TidemillError(f"{path}: {without_tokens(error)}") from None
 
 
 def write_lines(file: IO[bytes], table: Table, format: str, pages: Pages) -> Iterator[int]:

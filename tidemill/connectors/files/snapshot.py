@@ -11,6 +11,7 @@ import msgspec
 
 from tidemill.connectors.files.parts import Part, kind_of, read_part, split, unzipped
 from tidemill.connectors.files.paths import Entry, entries, is_url, open_file
+from tidemill.connectors.files.webhdfs import without_tokens
 from tidemill.core.source import Source
 from tidemill.formats.json import encode_json
 from tidemill.formats.lines import is_text, stems
@@ -32,7 +33,7 @@ class Folder:
         except (FileNotFoundError, NotADirectoryError):
             raise InputError(f"{location}: expected a folder with a file for each source") from None
         except OSError as error:
-            raise InputError(f"{location}: {error}") from None
+            raise InputError(f"{location}: {without_tokens(error)}") from None
 
     def tables(self) -> list[tuple[str, Entry]]:
         return [

@@ -42,11 +42,8 @@ def _file_system(scheme: str, address: str, process: int) -> Any:
     import fsspec
     import requests
 
-    settings, problems = _settings(), []
-    is_tls = scheme == "swebhdfs" or (
-        scheme == "hdfs" and settings.get("dfs.http.policy") == "HTTPS_ONLY"
-    )
-    for host, port in _name_nodes(scheme, address, is_tls, settings):
+    problems = []
+    for host, port, is_tls in _name_nodes(scheme, address):
         where = {"host": host, "port": port, "use_https": is_tls, "skip_instance_cache": True}
         is_told = fsspec.config.conf.get("webhdfs", {}).get("kerberos")
         user = None if is_told else os.environ.get("HADOOP_USER_NAME") or getpass.getuser()
@@ -72,18 +69,19 @@ def _file_system(scheme: str, address: str, process: int) -> Any:
     raise InputError(f"cannot reach the WebHDFS of {address}: {'; '.join(problems)}")
 
 
-def _name_nodes(
-    scheme: str, address: str, is_tls: bool, settings: dict[str, str]
-) -> list[tuple[str, int]]:
-    """An hdfs:// URL has the port for Hadoop's own calls, or is the name of a name service."""
+def _name_nodes(scheme: str, address: str) -> list[tuple[str, int, bool]]:
+    """Return each host and port, and if it has TLS. An address may be that of a name service."""
+    settings, given = _settings(), urlsplit(f"//{address}")
+    is_tls = scheme == "swebhdfs" or settings.get("dfs.http.policy") == "HTTPS_ONLY"
     key = "dfs.namenode.https-address" if is_tls else "dfs.namenode.http-address"
     ids = [id.strip() for id in settings.get(f"dfs.ha.namenodes.{address}", "").split(",")]
-    names = [f"{key}.{address}.{id}".rstrip(".") for id in ids]
-    listed = [urlsplit(f"//{settings[name]}") for name in names if name in settings]
-    given = urlsplit(f"//{address}")
-    port = urlsplit(f"//{settings.get(key, '')}").port if scheme == "hdfs" else given.port
-    found = [(each.hostname or "", each.port or WEBHDFS_PORT) for each in listed]
-    return found or [(given.hostname or "", port or WEBHDFS_PORT)]
+    names = (f"{key}.{address}.{id}".rstrip(".") for id in ids)
+    listed = (urlsplit(f"//{settings[name]}") for name in names if name in settings)
+    if found := [(each.hostname or "", each.port or WEBHDFS_PORT, is_tls) for each in listed]:
+        return found
+    # The port of an hdfs:// URL is for Hadoop's own calls.
+    port = WEBHDFS_PORT if scheme == "hdfs" else given.port or WEBHDFS_PORT
+    return [(given.hostname or "", port, scheme == "swebhdfs")]
 
 
 def _settings() -> dict[str, str]:

@@ -68,8 +68,7 @@ class Server(Database):
             "read_timeout": 600,
         }
         if "ssl_ca" in self.params:  # which by itself has PyMySQL check nothing
-            is_checked = self.params.get("ssl_verify_cert", True)
-            defaults |= {"ssl_verify_cert": is_checked, "ssl_verify_identity": is_checked}
+            defaults["ssl_verify_cert"] = True
         with self._translating():
             return pymysql.connect(
                 **self.address | defaults | self.params | settings, autocommit=True

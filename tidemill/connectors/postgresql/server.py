@@ -95,7 +95,7 @@ class Server(Database):
         ours = {"dbname": self.database, "password": self.password()}
         ours |= {"application_name": "tidemill", "connect_timeout": "30", "keepalives_idle": "30"}
         if "sslrootcert" in theirs:  # libpq would go on in plain text if the check failed
-            ours["sslmode"] = "verify-full"
+            ours["sslmode"] = "verify-ca"
         given: dict[str, Any] = self.address | ours | theirs | settings
         with self.translating():
             return psycopg.connect(

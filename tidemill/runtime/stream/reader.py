@@ -32,6 +32,8 @@ from tidemill.state.watermarks import Watermarks
 
 MARK_MS = 500
 CHECK_S = 50
+REFUSAL_MS = 10_000
+"""How often a version that did not verify is read again, in case it has been signed since."""
 
 log = logging.getLogger("tidemill")
 _loading = threading.Lock()
@@ -50,6 +52,7 @@ class Reader:
         self._earlier: Counter[str] = Counter()
         self._worker: Worker | None = None
         self._asked, self._era, self._refusal = "", 0, Trouble()
+        self._refused: tuple[str, int] | None = None
         self._widening: Widening | None = None
 
     def counts(self) -> Counter[str]:
@@ -103,6 +106,8 @@ class Reader:
         if not known or known[0].id == self._revision:
             self._refusal.trouble = ""
             return False
+        if self._refused == (seen := (known[0].id, now_ms() // REFUSAL_MS)):
+            return False
         try:
             revisions.files(self._state, known[0].id)
         except SignatureError as error:
@@ -110,7 +115,7 @@ class Reader:
                 raise  # nothing that ours writes would count
             if self._refusal.trouble != str(error):
                 log.warning("%s", error)
-            self._refusal.trouble = str(error)
+            self._refusal.trouble, self._refused = str(error), seen
             return False
         self._refusal.trouble = ""
         return True
