@@ -40,7 +40,7 @@ def adopt() -> None:
     # In the container's own folder, which YARN removes even if it has killed the task.
     folder = Path(tempfile.mkdtemp(dir=Path.cwd()))
     os.environ[kerberos.PRINCIPAL] = secrets.pop(kerberos.PRINCIPAL).decode()
-    os.environ[kerberos.CACHE] = f"FILE:{folder}/tickets"
+    os.environ[kerberos.CACHE] = f"FILE:{folder}/{kerberos.OURS}"
     for variable in secrets.keys() & {kerberos.KEYTAB, kerberos.CACHE}:
         (folder / variable).write_bytes(secrets[variable])
         os.environ[variable] = f"FILE:{folder / variable}"

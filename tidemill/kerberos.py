@@ -24,6 +24,8 @@ KEYTAB, CACHE, CONFIG, PRINCIPAL = (
     "KRB5_CONFIG",
     "TIDEMILL_PRINCIPAL",
 )
+OURS = "tidemill-tickets"
+"""Names the cache for a keytab's tickets, which a process shares with those that it starts."""
 PASSING = "Cannot contact any KDC", "Ticket expired", "has expired"
 """These may mend themselves, as when a KDC comes back or someone runs `kinit`."""
 REMEDIES = {
@@ -49,8 +51,6 @@ def configure(keytab: str | None, principal: str | None, config: str | None) -> 
             os.environ[name] = str(found)
     if principal:
         os.environ[PRINCIPAL] = principal
-    if keytab:  # so that it neither uses nor replaces the user's own ticket
-        os.environ[CACHE] = f"FILE:{private_folder()}/tickets"
 
 
 @cache
@@ -65,6 +65,11 @@ def log_in() -> Any:
     """Return the credentials, with a ticket that is good now."""
     with explaining(), _logging_in:
         gssapi = _gssapi()
+        if keytab := os.environ.get(KEYTAB):
+            if not os.access(path := keytab.removeprefix("FILE:"), os.R_OK):
+                raise LoginError(f"Kerberos: cannot read {path}")
+            if OURS not in os.environ.get(CACHE, ""):  # the user's own ticket would win over it
+                os.environ[CACHE] = f"FILE:{private_folder()}/{OURS}"
         principal = os.environ.get(PRINCIPAL)
         name = principal and gssapi.Name(principal, gssapi.NameType.kerberos_principal)
         mechanisms = [gssapi.MechType.kerberos]
@@ -99,7 +104,9 @@ def explaining() -> Iterator[None]:
     try:
         yield
     except _gssapi().exceptions.GSSError as error:
-        cause = re.split(r"M(?:aj|in)or \(\d+\): ", str(error))[-1].strip(" ,")
+        # The minor code says more, unless there is none.
+        parts = (part.strip(" ,") for part in re.split(r"M(?:aj|in)or \(\d+\): ", str(error)))
+        cause = [part for part in parts if part != "Success"][-1]
         remedy = next((f": {text}" for start, text in REMEDIES.items() if start in cause), "")
         who = f" as {principal}" if (principal := os.environ.get(PRINCIPAL)) else ""
         may_pass = any(text in str(error) for text in PASSING)

@@ -116,6 +116,15 @@ def test_each_wrong_credential_has_a_cause_in_one_line(tmp_path):
         assert re.search(cause, line), (cause, line)
 
 
+def test_a_keytab_wins_over_a_ticket_and_one_that_has_expired_is_named(tmp_path):
+    env = os.environ | kdc.ENV | {"KRB5CCNAME": f"FILE:{tmp_path}/tickets"}
+    subprocess.run(["kinit", "-l", "2s", "-kt", kdc.HOME / "reader.keytab", "reader"], env=env)
+    time.sleep(3)
+    command = "doctor", CATALOG, "--store", fresh()
+    assert "expired): run `kinit`" in run(*command, env=env, status=1).stdout
+    run(*command, env=env | {"KRB5_CLIENT_KTNAME": str(kdc.HOME / "tidemill.keytab")})
+
+
 def test_ddl_makes_split_tables_and_an_acl_names_the_right(tmp_path):
     job, store = (
         catalog_with(tmp_path, "row_per: item", "row_per: item\n    salt: 3"),

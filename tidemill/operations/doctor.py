@@ -1,22 +1,23 @@
 """Check all that a job needs around it, and say what to do about each fault.
 
-It changes nothing of the job's, so it may run beside a stream.
+It writes no row and moves no position, so it may run beside a stream.
 """
 
 import socket
+import ssl
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 from urllib.parse import urlsplit
 
-from tidemill import plugins
 from tidemill.connectors.files.source import Files
 from tidemill.core.database import Database
 from tidemill.core.sink import open_receiver, replicas
 from tidemill.core.source import feed_class, source_class
-from tidemill.model.errors import StoreError, TidemillError
+from tidemill.model.errors import InputError, StoreError, TidemillError
 from tidemill.model.settings import expand, without_secrets
 from tidemill.model.times import now_ms
 from tidemill.runtime import revisions, signing
@@ -32,6 +33,7 @@ from tidemill.stores.memory import MemoryStore
 
 MOST_SKEW_MS = 30_000
 CONNECT_S = 5
+TRIED_MESSAGES = 100
 PORTS = {"http": 80, "https": 443, "smtp": 25, "smtps": 465}
 UNSIGNED = (
     "there is no key, so whoever can write to the store can run code on every worker: set "
@@ -55,9 +57,10 @@ class Doctor:
         self._state, self._job, self._store = driver.state, driver.state.job, driver.state.store
 
     def findings(self) -> Iterator[Finding]:
-        reached = list(self._reach())
-        yield from reached
-        is_reached = any(each.verdict == "ok" for each in reached)
+        is_reached = False
+        for finding in self._reach():
+            is_reached |= finding.verdict == "ok"
+            yield finding
         if is_reached:
             yield _run("tables", self._tables)
             yield from self._clock()
@@ -78,7 +81,7 @@ class Doctor:
         if not isinstance(self._store, HBaseStore):
             yield _run("store", lambda: self._store.probe() or "it opens")  # type: ignore[func-returns-value]
             return
-        for address, fault in self._store.faults().items():
+        for address, fault in self._store.faults():
             yield Finding("FAIL" if fault else "ok", f"gateway {address}", fault or "it answers")
 
     def _tables(self) -> str | Finding:
@@ -136,27 +139,40 @@ class Doctor:
         input, kind = driver.input(location, upstream=upstream), source_class(location)[1]
         if not (kind.feed or issubclass(kind, Files)):
             return Finding("note", "input", f"{input.name} can be checked only by reading it all")
-        if issubclass(kind, Database) or not kind.feed:
-            with open_origins(driver, [f"{upstream}={location}".removeprefix("=")], None):
-                return f"{input.name} has what the job reads"
-        with closing(feed_class(input)(input, state)):
+        is_folder = issubclass(kind, Files) and Path(location).is_dir()
+        if issubclass(kind, Database) or not kind.feed or is_folder:
+            try:
+                with open_origins(driver, [f"{upstream}={location}".removeprefix("=")], None):
+                    return f"{input.name} has what the job reads"
+            except InputError as error:
+                if not is_folder or Path(location, "_as_of").exists():
+                    raise
+                why = str(error).partition("\n")[0]
+                return Finding("note", "input", f"only a stream can read this folder: {why}")
+        with closing(feed := feed_class(input)(input, state)):
+            if issubclass(kind, Files):  # a reader of Kafka would join a group
+                for _ in range(2):  # the second raises what has cut the first short
+                    feed.poll(TRIED_MESSAGES)
             return f"{input.name} opens"
 
-    def _receiver(self, name: str) -> str:
+    def _receiver(self, name: str) -> str | Finding:
         options, route = self._job.receivers[name], self._job.routes.get(name)
-        url, tuning = urlsplit(expand(options.url)), self._driver.tuning
-        state = State(self._job, MemoryStore())
-        with closing(open_receiver(options, state, tuning, route.table if route else None)) as sink:
-            if route and self._state.release().fills.get(route.id):
-                sink.prepare()  # which only looks, once it has been filled
-                return "it answers"
-        if plugins.sink_for(url.geturl()) in ("store", "queue") or not url.hostname:
-            return "it is in the store, or in a file"
+        url, state = urlsplit(expand(options.url)), State(self._job, MemoryStore())
+        table = route.table if route else None
+        with closing(open_receiver(options, state, self._driver.tuning, table)) as sink:
+            if route:
+                sink.prepare()
+                return "it is ready for rows"
+        if url.scheme in ("store", "queue"):
+            return "it is in the store"
         first = urlsplit(f"//{url.netloc.rpartition('@')[2].partition(',')[0]}")
-        if not (port := first.port or PORTS.get(url.scheme)):
-            return "its URL is well formed; with no port in it, it was not tried"
-        socket.create_connection((first.hostname, port), CONNECT_S).close()
-        return "it takes connections; nothing was sent"
+        if not (first.hostname and (port := first.port or PORTS.get(url.scheme))):
+            return Finding("note", f"receiver {name}", "only an alert could try it")
+        with socket.create_connection((first.hostname, port), CONNECT_S) as connection:
+            if url.scheme in ("https", "smtps"):
+                trust = ssl.create_default_context()
+                trust.wrap_socket(connection, server_hostname=first.hostname).close()
+        return Finding("note", f"receiver {name}", "it connects; only an alert could try its login")
 
     def _replica(self, name: str) -> str:
         replicas(self._state, self._driver.tuning, [self._job.tables[name]])[name].probe()
@@ -188,6 +204,10 @@ def _run(subject: str, check: Check, settings: object = "") -> Finding:
     try:
         found = check()
     except Exception as error:
-        remedy = "" if isinstance(error, TidemillError) else "; check its URL, and that it runs"
+        remedy = (
+            ""
+            if isinstance(error, TidemillError | ImportError)
+            else "; check its URL, and that it runs"
+        )
         return Finding("FAIL", subject, without_secrets(error, settings) + remedy)
     return found if isinstance(found, Finding) else Finding("ok", subject, found)

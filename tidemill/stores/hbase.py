@@ -5,7 +5,7 @@ import zlib
 from bisect import bisect
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from itertools import groupby, islice
 from operator import itemgetter
@@ -20,6 +20,7 @@ from tidemill.model.errors import LoginError, StoreError
 from tidemill.stores.base import MAX_TICKET_LAG_MS, Cells, Sets, Store
 from tidemill.stores.folds import Folds
 from tidemill.stores.gateway import Gateway
+from tidemill.stores.transports import CONNECT_S
 
 T = TypeVar("T")
 FAMILY = b"d"
@@ -145,15 +146,17 @@ class HBaseStore(Store):
     def probe(self) -> None:
         self._gateway.call(lambda connection: connection.tables(), retry=False)
 
-    def faults(self) -> dict[str, str]:
-        """Ask each gateway by itself. Return what is wrong with it, or nothing, by its address."""
-        found = dict.fromkeys(map(str, self._gateway.endpoints), "")
-        for endpoint in self._gateway.endpoints:
-            try:
-                self._gateway.on(endpoint, lambda connection: connection.tables())
-            except (OSError, TException, LoginError) as error:
-                found[str(endpoint)] = self._gateway.describe(error)
-        return found
+    def faults(self) -> Iterator[tuple[str, str]]:
+        """Ask each gateway by itself, briefly. Yield its address, and what is wrong or nothing."""
+        with closing(gateway := Gateway(self.location)):
+            gateway.options.timeout_s = min(gateway.options.timeout_s, 2 * CONNECT_S)
+            for endpoint in gateway.endpoints:
+                try:
+                    gateway.on(endpoint, lambda connection: connection.tables())
+                except (OSError, TException, LoginError) as error:
+                    yield str(endpoint), gateway.describe(error)
+                else:
+                    yield str(endpoint), ""
 
     def family(self, table: str) -> dict[str, Any] | None:
         """Return the settings of a table's family, or None if there is no such table."""
