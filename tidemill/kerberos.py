@@ -43,12 +43,13 @@ _logging_in = threading.Lock()
 
 
 def configure(keytab: str | None, principal: str | None, config: str | None) -> None:
-    """Set the credentials of this process, and so of the processes that it starts."""
+    """Set the credentials of this process, and so of the processes that it starts.
+
+    Their files are read only at a login, so `check` passes on a machine that lacks them.
+    """
     for name, path in (KEYTAB, keytab), (CONFIG, config):
         if path:
-            if not os.access(found := Path(path).expanduser().resolve(), os.R_OK):
-                raise LoginError(f"Kerberos: cannot read {found}")
-            os.environ[name] = str(found)
+            os.environ[name] = str(Path(path).expanduser().resolve())
     if principal:
         os.environ[PRINCIPAL] = principal
 
@@ -65,6 +66,9 @@ def log_in() -> Any:
     """Return the credentials, with a ticket that is good now."""
     with explaining(), _logging_in:
         gssapi = _gssapi()
+        config = os.environ.get(CONFIG, "")
+        if config and not any(os.access(path, os.R_OK) for path in config.split(":")):
+            raise LoginError(f"Kerberos: cannot read {config}")
         if keytab := os.environ.get(KEYTAB):
             if not os.access(path := keytab.removeprefix("FILE:"), os.R_OK):
                 raise LoginError(f"Kerberos: cannot read {path}")
