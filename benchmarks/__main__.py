@@ -8,6 +8,7 @@ from pathlib import Path
 from benchmarks import (
     catalog,
     chart,
+    console,
     engines,
     events,
     features,
@@ -31,6 +32,7 @@ PARTS = {
     "events": events.events,
     "learning": learning.learning,
     "operations": operations.operations,
+    "console": console.console,
     "secured": secured.secured,
     "features": features.features,
 }

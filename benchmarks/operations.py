@@ -24,11 +24,11 @@ from tidemill.model.change import upsert, version
 CLIENTS, READS = 4, 1500
 BATCH, BATCHES, TURNS = 200, 10, 60
 UNMETERED = {
-    "tidemill.protocol.builder.Metered": lambda store, counts: store,
-    "tidemill.protocol.runner.Runner._done": lambda *arguments: None,
-    "tidemill.protocol.runner.micros_since": lambda started: 0,
-    "tidemill.protocol.writer.Counter": lambda sources: Counter(),
-    "tidemill.watch.pulse.Reporter.beat": lambda *arguments: None,
+    "tidemill.core.context.Metered": lambda store, counts: store,
+    "tidemill.core.runner.Runner._done": lambda *arguments: None,
+    "tidemill.core.runner.micros_since": lambda started: 0,
+    "tidemill.core.writer.Counter": lambda sources: Counter(),
+    "tidemill.state.heartbeat.Reporter.beat": lambda *arguments: None,
 }
 
 

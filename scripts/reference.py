@@ -82,6 +82,8 @@ def job_file() -> Iterator[str]:
 def profile() -> Iterator[str]:
     yield from (options(settings.Conf), "## `worker`", options(settings.Tuning))
     yield from ("## `kerberos`", options(settings.Kerberos))
+    yield from ("## Each of `streams`", options(settings.NamedStream))
+    yield from ("## Each of `dumps`", options(settings.NamedDump))
     for name in "beam", "hadoop", "spark":
         yield from (f"## `{name}`", options(plugins.load("container", name).Params))
     for name in "kafka", "mysql", "postgresql":

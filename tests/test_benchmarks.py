@@ -14,7 +14,7 @@ from tests.support.helpers import ROOT
     "part",
     [
         *("by-hand", "differences", "hot-key", "scale", "churn"),
-        *("events", "learning", "operations", "features"),
+        *("events", "learning", "operations", "console", "features"),
     ],
 )
 def test_a_benchmark_runs_and_finds_its_tables_right(part):

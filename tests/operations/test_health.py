@@ -1,5 +1,6 @@
 """What stops a stream shows in `status`, with its cause."""
 
+import json
 import os
 import resource
 import signal
@@ -12,11 +13,14 @@ import pytest
 
 from tests.support import till
 from tests.support.helpers import (
+    ROOT,
+    append,
     copying,
     eventually,
     full,
     run,
     running,
+    serving,
     status,
     stream,
     streaming,
@@ -25,6 +29,13 @@ from tests.support.helpers import (
 )
 from tests.support.till import log, payment, snapshot
 from tidemill import TidemillError, Worker, load_job
+from tidemill.core.feed import Input
+from tidemill.model.settings import Tuning
+from tidemill.model.times import now_ms
+from tidemill.runtime.stream.reader import Reader
+from tidemill.state.layout import HEARTBEAT
+from tidemill.state.state import State
+from tidemill.state.values import Heartbeat, Place
 from tidemill.stores import open_store
 
 OWN_STEP = "use: compute, input: payment, set: {cents: cents * 1}", 'use: "steps:f", input: payment'
@@ -154,4 +165,46 @@ def test_a_poll_outlives_a_row_from_the_future_and_reports_its_failure(embedded,
                 full(copying(tmp_path / "new", "{id: int, at: date}", source=poll), embedded, "")
             assert status(job, embedded).versions == before
             db.execute("alter table other rename to t")
+            eventually(lambda: not status(job, embedded).problems)
+
+
+def test_a_restarted_worker_with_a_backlog_is_not_healthy_until_it_has_applied_it(
+    job, store, embedded, tmp_path
+):
+    path = log(tmp_path / "log", 50, payment(2))
+    state, input = State(load_job(job), store), Input(str(path))
+    hour_ago = now_ms() - 3_600_000
+    places = {"": Place("log:0", hour_ago, hour_ago)}
+    gone = Heartbeat(input=input.name, seen=hour_ago, ended="stopped", places=places)
+    state.save(HEARTBEAT, {HEARTBEAT.join(gone.id): gone})
+    with closing(Reader(state, Tuning(), input).run()) as polls:
+        next(polls)  # which starts the worker, and reads nothing yet
+        eventually(lambda: [each.state for each in status(job, embedded).workers] == ["alive"])
+        assert status(job, embedded).problems == ["the stream is 3,600 s behind"]
+        eventually(lambda: next(polls) >= 0 and not status(job, embedded).problems)
+
+
+def test_a_worker_that_fails_shows_what_it_has_applied(tmp_path, embedded):
+    job = till.job(tmp_path / "job", ("cents: cents * 1", "cents: 1 // (id - 3)"))
+    full(job, embedded, snapshot(tmp_path / "first", [1]), "log.000001:4", processes=1)
+    stream(job, embedded, path := log(tmp_path / "log", 50, payment(2)), processes=1)
+    append(path, [json.loads(log(tmp_path / "more", 90, payment(3)).read_text())])
+    with pytest.raises(TidemillError, match="ZeroDivisionError"):
+        stream(job, embedded, path, processes=1)
+    found = status(job, embedded)
+    assert [each.position for each in found.partitions] == ["log:1"] and found.problems
+
+
+def test_a_receiver_that_takes_no_alerts(store, embedded, monkeypatch):
+    answers, start = [500], now_ms() // 60_000 * 60_000 - 600_000
+    with serving(lambda request: (answers[-1], {})) as url:
+        monkeypatch.setenv("ONCALL_URL", url)
+        with Worker(job := load_job(ROOT / "jobs" / "traffic"), store) as worker:
+            for n in range(10):
+                worker.emit("request", {"id": str(n), "time": start, "ip": "a", "status": 500})
+            worker.advance(now_ms())
+            [problem] = eventually(lambda: status(job, embedded).problems)
+            assert problem.startswith("the receiver oncall: it does not take alerts")
+            assert status(job, embedded).alert_lag_s["oncall"] > 60
+            answers.append(200)
             eventually(lambda: not status(job, embedded).problems)

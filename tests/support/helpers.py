@@ -198,7 +198,7 @@ def streaming(job, location, input, *options):
 
 
 @contextmanager
-def served(job, location, *options, token=""):
+def served(job, location, *options, token="", control=""):
     """Run `tidemill serve`, and give a function that asks it."""
 
     def ask(path, status=200, method="GET", **options):
@@ -206,8 +206,18 @@ def served(job, location, *options, token=""):
         assert status in (None, answer.status_code), answer.text
         return answer
 
-    command = "serve", job, "--store", location, "--port", 0, *options
-    environment = os.environ | {"TIDEMILL_TOKEN": token}
+    command = (
+        "serve",
+        job,
+        "--store",
+        location,
+        "--port",
+        0,
+        *options,
+        *["--control"] * bool(control),
+    )
+    environment = os.environ | {"TIDEMILL_TOKEN": token, "TIDEMILL_CONTROL_TOKEN": control}
     with running(*command, stderr=subprocess.PIPE, env=environment) as process:
         ask.url = next(line for line in process.stderr if line.startswith("serving")).split()[-1]
+        ask.pid = process.pid
         yield ask

@@ -1,5 +1,6 @@
 """The commands that show a change of the job, take it live and take it back."""
 
+import sys
 from collections import Counter
 from functools import partial
 from typing import Annotated
@@ -13,6 +14,7 @@ from tidemill.cli.shared import (
     AllowDeletes,
     AllowGap,
     AsOf,
+    BasedOn,
     Budget,
     Conf,
     JobPath,
@@ -27,12 +29,14 @@ from tidemill.cli.shared import (
 )
 from tidemill.model.errors import TidemillError
 from tidemill.operations import deploy as deploying
+from tidemill.operations import editing, publish
 from tidemill.operations import history as recording
-from tidemill.operations import publish
 from tidemill.operations.plan import Planning, broken_limits, check_limit
 from tidemill.runtime import revisions
 from tidemill.runtime.driver import Driver
+from tidemill.runtime.edits import check_based_on
 from tidemill.runtime.loading import Flags
+from tidemill.runtime.tasks.preview import MAX_EXAMPLES
 
 Snapshot = Annotated[
     list[str] | None,
@@ -49,11 +53,15 @@ def plan(
     input: Snapshot = None,
     as_of: AsOf = None,
     sample: Annotated[int | None, typer.Option(min=1, help="Build about this many roots.")] = None,
+    examples: Annotated[
+        int, typer.Option(min=0, max=MAX_EXAMPLES, help="Show this many rows of each kind.")
+    ] = 3,
     max_added: Annotated[str | None, _limit("rows are added to a table")] = None,
     max_removed: Annotated[str | None, _limit("of a table's rows are removed")] = None,
     max_changed: Annotated[str | None, _limit("of a table's rows change")] = None,
     max_failed: Annotated[str | None, _limit("records fail")] = None,
     again: Again = False,
+    based_on: BasedOn = "",
     scratch: Scratch = None,
     on: On = "local",
     conf: Conf = None,
@@ -76,11 +84,11 @@ def plan(
 
         def run(driver: Driver) -> Counter[str]:
             found["plan"] = (
-                planning := Planning(driver, input, as_of, scratch, sample, again)
+                planning := Planning(driver, input, as_of, scratch, sample, again, examples)
             ).run()
             return planning.counts
 
-        found["counts"] = drive("plan", job, on, conf, store, run)
+        found["counts"] = drive("plan", job, on, conf, store, run, based_on=based_on)
         if not json:
             print(reports.plan(found["plan"]))
         if broken := list(broken_limits(found["plan"], limits)):
@@ -94,6 +102,7 @@ def deploy(
     allow_deletes: AllowDeletes = False,
     allow_gap: AllowGap = False,
     again: Again = False,
+    based_on: BasedOn = "",
     error_budget: Budget = None,
     on: On = "local",
     conf: Conf = None,
@@ -103,7 +112,7 @@ def deploy(
     """Take a changed job live: load what it lacks, switch, and rebuild what has changed."""
     action = partial(_deploy, input, Flags(as_of, allow_deletes, allow_gap, again=again))
     with summary("deploy", json) as found:
-        found["counts"] = drive("deploy", job, on, conf, store, action, error_budget)
+        found["counts"] = drive("deploy", job, on, conf, store, action, error_budget, based_on)
 
 
 def rollback(
@@ -112,6 +121,9 @@ def rollback(
     as_of: AsOf = None,
     allow_deletes: AllowDeletes = False,
     allow_gap: AllowGap = False,
+    based_on: Annotated[
+        str, typer.Option(metavar="VERSION", help="Refuse unless the store runs this version.")
+    ] = "",
     error_budget: Budget = None,
     on: On = "local",
     conf: Conf = None,
@@ -121,12 +133,33 @@ def rollback(
     """Deploy the version before the running one. Your own files are left as they are."""
     with summary("rollback", json) as found:
         with by_name(job, conf, store) as state:
+            check_based_on(state.release(), based_on)
             id, left = deploying.way_back(state)
             earlier = publish.restored(state, id)
         action = partial(
             _deploy, input, Flags(as_of, allow_deletes, allow_gap, again=True, rolls_back=left)
         )
         found["counts"] = drive("rollback", earlier, on, conf, store, action, error_budget)
+
+
+def edits(
+    job: JobPath,
+    forget: Annotated[
+        bool, typer.Option("--forget", help="Let files that lack the edits replace them.")
+    ] = False,
+    conf: Conf = None,
+    store: Store = None,
+) -> None:
+    """Print the edits of the console as a patch, for `patch -p1` in the job's folder."""
+    with by_name(job, conf, store) as state:
+        if not editing.running(state).edits:
+            typer.echo("the store's version has no edits", err=True)
+        elif forget:
+            with recording.recorded(state, "edits --forget"):
+                names = ", ".join(editing.forget(state))
+            typer.echo(f"the next version may replace {names}", err=True)
+        else:
+            sys.stdout.buffer.write(editing.patch(state).encode())
 
 
 def history(job: JobPath, conf: Conf = None, store: Store = None, json: Json = False) -> None:

@@ -13,13 +13,14 @@ import msgspec
 import typer
 
 from tidemill import plugins
-from tidemill.cli import changing, operate, removing, repair
+from tidemill.cli import changing, control, operate, removing, repair
 from tidemill.cli.demo import run_demo
 from tidemill.cli.shared import (
     Again,
     AllowDeletes,
     AllowGap,
     AsOf,
+    BasedOn,
     Budget,
     Conf,
     JobPath,
@@ -44,6 +45,7 @@ from tidemill.model.graph import mermaid
 from tidemill.operations.ddl import for_java, for_the_shell
 from tidemill.operations.draft.write import new_job
 from tidemill.operations.export import export as export_folder
+from tidemill.operations.history import recorded
 from tidemill.operations.thresholds import load as load_thresholds
 from tidemill.runtime import passes, sending
 from tidemill.runtime.driver import Driver
@@ -168,6 +170,7 @@ def stream(
 def rebuild(
     job: JobPath,
     again: Again = False,
+    based_on: BasedOn = "",
     error_budget: Budget = None,
     on: On = "local",
     conf: Conf = None,
@@ -177,12 +180,18 @@ def rebuild(
     """Make every row, and all state behind it, again from the stored copies of the sources."""
     with summary("rebuild", json) as found:
         action = partial(passes.rebuild, flags=passes.Flags(again=again, mend=True))
-        found["counts"] = drive("rebuild", job, on, conf, store, action, error_budget)
+        found["counts"] = drive("rebuild", job, on, conf, store, action, error_budget, based_on)
 
 
+app.command()(control.start)
+app.command()(control.pause)
+app.command()(control.resume)
+app.command()(control.stop)
+app.command()(control.silence)
 app.command()(changing.plan)
 app.command()(changing.deploy)
 app.command()(changing.rollback)
+app.command()(changing.edits)
 app.command()(changing.history)
 app.command()(repair.backfill)
 app.command()(removing.erase)
@@ -211,7 +220,8 @@ def thresholds(
     """Load a rule's floating thresholds. Each holds from its time on."""
     loaded = load_job(job)
     with Profile(loaded, conf).store(store) as opened:
-        count = load_thresholds(State(loaded, opened), rule, file)
+        with recorded(state := State(loaded, opened), "thresholds", rule) as counts:
+            counts["thresholds"] = count = load_thresholds(state, rule, file)
     print(counted(count, "threshold(s) loaded"), file=sys.stderr)
 
 

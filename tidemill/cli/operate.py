@@ -168,6 +168,12 @@ def serve(
         str | None, typer.Option(help="Push the metrics to this OpenTSDB, as http://HOST:PORT.")
     ] = None,
     max_lag: MaxLag = 60,
+    control: Annotated[
+        bool,
+        typer.Option(
+            "--control", help="Let the console run and edit the job. Needs TIDEMILL_CONTROL_TOKEN."
+        ),
+    ] = False,
     conf: Conf = None,
     store: Store = None,
 ) -> None:
@@ -179,4 +185,4 @@ def serve(
         raise TidemillError(f"serve needs {error.name}: {remedy}") from error
     loaded = outline(job)
     profile = Profile(loaded, conf)
-    run(loaded, profile.location(store), host, port, push, max_lag, profile.conf.worker)
+    run(loaded, profile, profile.location(store), (host, port), push, max_lag, control)

@@ -32,7 +32,9 @@ from tidemill.model.errors import InputError, TidemillError, WrongRows
 from tidemill.model.schemas import SourceSchema
 from tidemill.model.spec import SourceSpec
 from tidemill.operations import backfill as backfilling
+from tidemill.operations.history import recorded
 from tidemill.operations.letters import describe
+from tidemill.operations.letters import drop as drop_letters
 from tidemill.operations.letters import replay as replay_letters
 from tidemill.operations.verify import Verification
 from tidemill.operations.verify_replay import ReplayVerification
@@ -40,6 +42,7 @@ from tidemill.runtime.driver import Driver
 from tidemill.runtime.loading import Flags
 from tidemill.runtime.profile import Profile
 from tidemill.state.letters import DeadLetters
+from tidemill.state.state import State
 from tidemill.state.values import Difference
 
 ROWS_SHOWN = 50
@@ -155,28 +158,25 @@ def dead_letters(
 ) -> None:
     """List the records that the error budget let a run pass by, as JSON Lines."""
     with written(job, conf, store, or_staged=True) as state:
-        letters = DeadLetters(state)
         if drop:
-            known = {letter.id for letter in letters}
-            for id in set(drop) - known - {"all"}:
-                raise TidemillError(f"no dead letter has the id {id!r}")
-            letters.remove(dropped := known if "all" in drop else set(drop))
-            print(terminal.counted(len(dropped), "dead letter(s) dropped"), file=sys.stderr)
+            with recorded(state, "dead-letters --drop") as figures:
+                figures["dropped letters"] = count = drop_letters(state, drop)
+            print(terminal.counted(count, "dead letter(s) dropped"), file=sys.stderr)
         if replay or fixed:
-            counts, errors = replay_letters(
-                state, Profile(state.job, conf).conf.worker, _read_fixed(fixed) if fixed else {}
-            )
-            print(
-                terminal.describe(counts) if counts["replayed"] else "none replayed",
-                file=sys.stderr,
-            )
-            if errors:
-                raise TidemillError(
-                    "\n".join([*errors, terminal.counted(len(errors), "dead letter(s) left")])
-                )
+            with recorded(state, "dead-letters --replay") as figures:
+                _replay(state, Profile(state.job, conf), fixed, figures)
         elif not drop:
-            for letter in letters:
+            for letter in DeadLetters(state):
                 print(msgspec.json.encode(describe(letter)).decode())
+
+
+def _replay(state: State, profile: Profile, fixed: Path | None, figures: Counter[str]) -> None:
+    counts, errors = replay_letters(state, profile.conf.worker, _read_fixed(fixed) if fixed else {})
+    figures.update(terminal.figures(counts))
+    print(terminal.describe(counts) if counts["replayed"] else "none replayed", file=sys.stderr)
+    if errors:
+        left = terminal.counted(len(errors), "dead letter(s) left")
+        raise TidemillError("\n".join([*errors, left]))
 
 
 def _read_fixed(path: Path) -> dict[str, bytes]:

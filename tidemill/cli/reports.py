@@ -51,7 +51,8 @@ def entry(found: Entry) -> str:
         f" in {(found.ended - found.started) / 1000:,.1f} s" if found.who and found.ended else ""
     )
     outcome = found.outcome or "running, or killed"
-    facts = f"{found.command}  {outcome}{seconds}  {found.who}" if found.who else found.command
+    command = f"{found.command} {found.detail}".rstrip()
+    facts = f"{command}  {outcome}{seconds}  {found.who}" if found.who else command
     return printable(
         f"{time_text(found.started // 1000 * 1000)}  {found.version}  {facts}  {result}".rstrip()
     )
@@ -119,6 +120,9 @@ def _status(found: Status) -> Iterator[str]:
         done = f", {dump.done:.0%} of its tasks done" if dump.done is not None else ""
         how = "running" if dump.is_running else "unfinished"
         yield f"{how}: {dump.command}, in its {dump.stage} pass{done}"
+    if ended := found.last_dump:
+        figures = f"{ended.read:,} read, {ended.written:,} written"
+        yield f"last {ended.command}: {time_text(ended.ended)}, {figures}"
     if last := found.verified:
         repaired = f", {last.repaired:,} repaired" * bool(last.repaired)
         figures = f"{last.checked:,} checked, {last.wrong:,} wrong{repaired}"
@@ -130,6 +134,11 @@ def _status(found: Status) -> Iterator[str]:
     for version in found.versions[:1]:
         stale = "; earlier logic wrote some rows: run `tidemill rebuild`" * found.needs_rebuild
         yield f"version: {version.id}, since {time_text(version.since)}{stale}"
+        if version.edits:
+            yield f"edits that `tidemill edits` has the patch for: {', '.join(version.edits)}"
+    for silence in found.silences:
+        key = "".join(f" {field}={value}" for field, value in silence.key.items())
+        yield f"silenced: {silence.rule}{key}, until {time_text(silence.until)}, by {silence.who}"
     yield f"dead letters: {found.dead_letters}"
     yield f"pending fan-outs: {found.fanouts}"
     for receiver, number in found.unsent_alerts.items():
@@ -144,8 +153,9 @@ def _status(found: Status) -> Iterator[str]:
 
 def _explanation(found: Explanation) -> Iterator[str]:
     right = "the stored row is right" if found.stored else "there is no row, which is right"
+    right = "it agrees with the mirrors, but may be wrong" if found.caveats else right
     yield f"{found.table} {found.key}: {VERDICTS.get(found.verdict, right)}"
-    yield from (f"  {note}" for note in found.notes)
+    yield from (f"  {note}" for note in found.caveats + found.notes)
     if names := sorted(found.stored | found.expected):
         yield from ("", "cells")
     is_unknown = found.verdict in ("failed", "unchecked")

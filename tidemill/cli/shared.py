@@ -26,6 +26,7 @@ from tidemill.model.errors import (
 from tidemill.model.job import Job
 from tidemill.model.times import now_ms
 from tidemill.operations import history
+from tidemill.operations.control import StopRequests
 from tidemill.runtime import revisions
 from tidemill.runtime.driver import Driver, absolute
 from tidemill.runtime.profile import Profile
@@ -57,13 +58,20 @@ AsOf = Annotated[
     typer.Option(help="Log position of the first change that the snapshot lacks. Takes NAME=."),
 ]
 Again = Annotated[bool, typer.Option("--again", help="Bring back a version that was rolled back.")]
+BasedOn = Annotated[
+    str,
+    typer.Option(
+        metavar="VERSION",
+        help="Refuse unless the store runs this version. Changed rules count as edits of it.",
+    ),
+]
 Budget = Annotated[
     int | None,
     typer.Option(min=0, help="Keep up to this many bad records as dead letters, and go on."),
 ]
 
 
-RECORDED = "full", "rebuild", "deploy", "rollback", "backfill", "erase", "purge"
+RECORDED = "full", "rebuild", "deploy", "rollback", "backfill", "erase", "purge", "verify"
 
 
 def drive(
@@ -74,9 +82,10 @@ def drive(
     location: str | None,
     action: Callable[[Driver], Counter[str]],
     error_budget: int | None = None,
+    based_on: str = "",
 ) -> Counter[str]:
     started, stop = time.monotonic(), terminal.stop_on_signal()
-    job = load_job(job)
+    job = replace(load_job(job), based_on=based_on) if based_on else load_job(job)
     profile = Profile(job, conf)
     if error_budget is not None:
         profile.tune(error_budget=error_budget)
@@ -86,7 +95,14 @@ def drive(
         if command in RECORDED:
             figures = stack.enter_context(history.recorded(state, command))
         show = stack.enter_context(terminal.progress())
-        counts = action(Driver(state, container, profile.conf, stop, show))
+        requests = StopRequests(state, is_stream=command == "stream")
+
+        def watch(stage: str, counts: Counter[str], done: float | None) -> None:
+            show(stage, counts, done)
+            if requests.has_new():
+                stop.set()
+
+        counts = action(Driver(state, container, profile.conf, stop, watch))
         figures.update(terminal.figures(counts))
     seconds = time.monotonic() - started
     print(
@@ -159,6 +175,18 @@ def live_job(path: str, conf: str | None, location: str | None) -> Job:
         live, id = revisions.running(state, revisions.id_of(job))
     print(f"using the store's version {id}, which differs from {path}", file=sys.stderr)
     return replace(live.job, place=job.place or job.path)
+
+
+def stored_job(path: str, conf: str | None, location: str | None) -> Job:
+    """Return the version that the workers run or, if the store has none, these files."""
+    named = just_its_name(path) or load_job(path)
+    profile = Profile(named, conf)
+    with profile.store(location) as store:
+        state = State(named, store)
+        if not (profile.conf.worker.live and revisions.history(state)):
+            return load_job(path)
+        live, id = revisions.running(state, "")
+    return replace(live.job, place=named.path, based_on=id)
 
 
 def by_name(path: str, conf: str | None, location: str | None) -> AbstractContextManager[State]:

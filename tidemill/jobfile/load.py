@@ -149,9 +149,11 @@ def just_its_name(path: str | Path) -> Job | None:
         except JobError:
             found = re.search(rb"^name:\W*([\w-]+)", file.read_bytes(), re.MULTILINE)
             name = found and found[1].decode()
-    if not isinstance(name, str):
-        return None
-    return Job(file.resolve(), name, "", 0, {}, {}, {}, "", {}, frozenset())
+    return empty_job(name, file.resolve()) if isinstance(name, str) else None
+
+
+def empty_job(name: str, path: Path) -> Job:
+    return Job(path, name, "", 0, {}, {}, {}, "", {}, frozenset())
 
 
 def _upstreams(document: Document, spec: JobSpec, known: Tables) -> dict[str, Upstream]:

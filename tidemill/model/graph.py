@@ -1,16 +1,17 @@
 """A job as boxes and arrows, for Mermaid and for the console."""
 
+from collections.abc import Collection
 from typing import Literal
 
 import msgspec
 
-from tidemill.model.job import Job, Rule, Window
+from tidemill.model.job import Job, Window
 from tidemill.model.schemas import declared_name
 
 
 class Box(msgspec.Struct, frozen=True):
     id: str
-    kind: Literal["source", "step", "table", "variable", "rule"]
+    kind: Literal["source", "step", "table", "variable", "rule", "upstream", "audit", "receiver"]
     name: str
     use: str = ""
     label: str = ""
@@ -34,7 +35,7 @@ def graph(job: Job) -> Graph:
     sources = tables | {name: f"source{n}" for n, name in enumerate(job.inputs)}
     boxes = {sources[name]: Box(sources[name], "source", name, label=name) for name in job.inputs}
     for name, id in tables.items():
-        if isinstance(job.nodes.get(name), Rule) or name in job.absences:
+        if name in job.rules:
             boxes[id] = Box(id, "rule", name, label=name)
         else:
             boxes[id] = Box(id, "variable" if name in job.nodes else "table", name, label=name)
@@ -61,6 +62,25 @@ def graph(job: Job) -> Graph:
     return Graph(
         [*boxes.values()], [each for each in dict.fromkeys(arrows) if each.start != each.end]
     )
+
+
+def with_surroundings(job: Job, audited: Collection[str]) -> Graph:
+    """Add what the job reads from and sends to, and the audit of each of these upstreams."""
+    boxes, arrows = (drawn := graph(job)).boxes, drawn.arrows
+    ids = {(box.kind == "source", box.name): box.id for box in boxes if box.kind != "step"}
+    for n, name in enumerate(job.upstreams):
+        fed = [s.name for s in job.inputs.values() if name in s.upstreams and not s.options.poll]
+        boxes += [Box(f"upstream{n}", "upstream", name or "input", label=name)] * bool(fed)
+        arrows += (Arrow(f"upstream{n}", ids[True, source]) for source in fed)
+        if fed and name in audited:
+            boxes.append(Box(f"audit{n}", "audit", f"audit {name}".strip(), label=name))
+            arrows.append(Arrow(f"upstream{n}", f"audit{n}"))
+    for n, name in enumerate(job.receivers):
+        boxes.append(Box(f"receiver{n}", "receiver", name, label=name))
+        senders = [table.name for table in job.tables.values() if name in table.send]
+        senders += (rule for rule, each in job.rules.items() if name in each.options.send)
+        arrows += (Arrow(ids[False, each], f"receiver{n}") for each in dict.fromkeys(senders))
+    return Graph(boxes, arrows)
 
 
 def mermaid(job: Job) -> str:

@@ -157,6 +157,10 @@ class Rule(Formula):
     digest: str
 
     @property
+    def has_threshold(self) -> bool:
+        return "threshold" in self.values["when"].names
+
+    @property
     def memory(self) -> int:
         """How far back its hits and alerts still matter."""
         longest = max(self.options.within or 0, self.options.cooldown)
@@ -232,6 +236,8 @@ class Job:
     """It was loaded without its modules. It has names and shapes, and cannot build a row."""
     place: Path | None = None
     """If Python built it, where. Its `path` is then a temporary copy."""
+    based_on: str = ""
+    """The revision that these files were taken from. They may replace no other."""
     widening: "Widening | None" = None
     narrow: "Job | None" = None
     """Both are set for a job that `widened` gave."""
@@ -250,6 +256,11 @@ class Job:
         """All that has timers, each after those that it follows from."""
         waiting = {name: fold for name, fold in self.folds.items() if fold.wait is not None}
         return {**waiting, **self.nodes, **self.absences}
+
+    @cached_property
+    def rules(self) -> dict[str, "Rule | Absence"]:
+        """Of both kinds. The rows of their tables are alerts."""
+        return {n: each for n, each in self.nodes.items() if isinstance(each, Rule)} | self.absences
 
     @cached_property
     def events(self) -> dict[str, SourceSchema]:

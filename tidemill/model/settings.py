@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import BaseModel, Field, ValidationError
 
 from tidemill.model.errors import TidemillError
-from tidemill.model.spec import Options
+from tidemill.model.spec import Names, Options
 
 
 class Tuning(Options):
@@ -62,12 +62,39 @@ class Kerberos(Options):
     config: str | None = Field(None, description="The krb5.conf to use; by default KRB5_CONFIG.")
 
 
+class NamedRun(Options):
+    """A stream or a dump that `tidemill start`, and the console, may start by its name."""
+
+    job: str | None = Field(None, description="The job that it is for; by default any.")
+    input: Names = Field([], description="As `--input`: one, or a list.")
+    on: str = Field("local", description="As `--on`.")
+    error_budget: int | None = Field(None, ge=0, description="As `--error-budget`.")
+
+
+class NamedStream(NamedRun):
+    format: Names = Field([], description="As `--format`.")
+    audit: Names = Field([], description="As `--audit`.")
+    mend: bool = Field(False, description="As `--mend`.")
+
+
+class NamedDump(NamedRun):
+    as_of: Names = Field([], description="As `--as-of`.")
+    only: Names = Field([], description="As `--only`.")
+    changed: bool = Field(False, description="As `--changed`.")
+
+
 class Conf(BaseModel, extra="allow", frozen=True):
     """A profile. Any further section belongs to the container or the connector of that name."""
 
     store: str | None = Field(None, description="A folder, or hbase://HOST:PORT/PREFIX.")
     worker: Tuning = Field(Tuning(), description="How workers and tasks are sized.")
     kerberos: Kerberos = Field(Kerberos(), description="Who this machine's commands log in as.")
+    streams: dict[str, NamedStream] = Field({}, description="What `start` may run, by name.")
+    dumps: dict[str, NamedDump] = Field({}, description="The same for `full`.")
+
+    def runs(self, job: str) -> dict[str, NamedStream | NamedDump]:
+        named = self.streams | self.dumps
+        return {name: run for name, run in named.items() if run.job in (None, job)}
 
 
 def section(model: type[BaseModel] | None, name: str, tuning: Tuning) -> dict[str, Any]:

@@ -2,14 +2,17 @@
 
 import re
 import time
+from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta
 
-from tidemill.model.types import EPOCH
+from tidemill.model.errors import InputError
+from tidemill.model.types import EPOCH, TYPES
 
 UNITS = {"ms": 1, "s": 1000, "m": 60_000, "h": 3_600_000, "d": 86_400_000, "w": 604_800_000}
 END_OF_TIME = 253_402_300_800_000
 """The year 10000."""
 MILLISECOND = timedelta(milliseconds=1)
+DAYS_FROM_TODAY = {"": 0, "today": 0, "yesterday": -1, "tomorrow": 1}
 
 
 def now_ms() -> int:
@@ -30,6 +33,36 @@ def from_ms(ms: int) -> datetime:
 
 def time_text(ms: int) -> str:
     return f"{from_ms(ms):%Y-%m-%dT%H:%M:%SZ}"
+
+
+def parse_time(text: str) -> int:
+    """Read a moment as a person types it. It is in UTC, unless it gives an offset."""
+    words, now = " ".join(text.replace(",", " ").split()), now_ms()
+    with suppress(ValueError, OverflowError):
+        if words.isdecimal():
+            return int(words)
+        if words.lower() == "now":
+            return now
+        if match := re.fullmatch(r"(.+) ago|in (.+)", words):
+            return now - parse_span(match[1]) if match[1] else now + parse_span(match[2])
+        match = re.fullmatch(r"(.*?) ?(?:\b(\d\d?)(:\d\d.*))?", words)
+        if match and words and (day := _day(match[1].lower(), now)):
+            words = f"{day} {match[2]:0>2}{match[3]}" if match[2] else str(day)
+        return to_ms(TYPES["timestamp"].convert(words or "none"))
+    raise InputError(
+        f"{text[:80]!r} is not a time: write 2026-07-17 14:05, 17 Jul 2026, 14:05, yesterday or "
+        "2h ago"
+    )
+
+
+def _day(text: str, now: int) -> date | None:
+    """Day and month as two numbers are left out, since countries order them differently."""
+    if text in DAYS_FROM_TODAY:
+        return from_ms(now).date() + timedelta(DAYS_FROM_TODAY[text])
+    for spelling in "%Y-%m-%d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y":
+        with suppress(ValueError):
+            return datetime.strptime(text, spelling).date()
+    return None
 
 
 def parse_span(text: object) -> int:

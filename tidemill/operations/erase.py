@@ -37,9 +37,10 @@ DISPOSABLE: list[Keyspace[Any]] = [
     layout.DONE,
     layout.STALL,
     layout.OUTBOX,
+    layout.SILENCE,
     layout.STAGED,
 ]
-MESSAGES = "place", "error", "ended", "refusal", "dropping", "troubles", "hot_keys"
+MESSAGES = "place", "error", "detail", "ended", "refusal", "dropping", "troubles", "hot_keys"
 MASKED: list[Keyspace[Any]] = [layout.LETTER, layout.HISTORY, layout.HEARTBEAT, layout.DUMP_NOTE]
 Rows = dict[bytes, Cells]
 

@@ -23,8 +23,8 @@ from tidemill.model.job import Formula, Node, Rule, Window
 from tidemill.model.records import Record, pack
 from tidemill.model.schemas import Table
 from tidemill.model.settings import Tuning
-from tidemill.model.times import END_OF_TIME, key_time, now_ms, time_text, to_ms
-from tidemill.operations.evidence import Recording, SourceRow, source_rows
+from tidemill.model.times import END_OF_TIME, key_time, now_ms, parse_time, time_text, to_ms
+from tidemill.operations.evidence import Recording, SourceRow, letter_caveats, source_rows
 from tidemill.state.fanouts import pending
 from tidemill.state.folds import Ledger
 from tidemill.state.layout import FOLD_EVENTS, MEMBER, PLACED, SUMMARY
@@ -47,6 +47,8 @@ class Explanation(msgspec.Struct):
     key: str
     verdict: Literal["agrees", "different", "missing", "extra", "failed", "unchecked"] = "unchecked"
     notes: list[str] = []
+    caveats: list[str] = []
+    """Why it may not be the row that you expect, even if it agrees with the mirrors."""
     stored: dict[str, str] = {}
     """The row's cells."""
     expected: dict[str, str] = {}
@@ -61,7 +63,7 @@ class Explanation(msgspec.Struct):
 
 def explain(state: State, name: str, values: Sequence[Any]) -> Explanation:
     table = state.job.table(name)
-    key = table.key.require(values)
+    key = table.key.require(with_times_read(table, values))
     context = Context(state.job, store := Recording(state.store), Tuning())
     with closing(Builder(context)) as builder:
         working = _Working(builder, store, table, key)
@@ -75,7 +77,16 @@ def explain(state: State, name: str, values: Sequence[Any]) -> Explanation:
     elif expected is not None:
         found.verdict = "extra" if not expected else "different" if stored else "missing"
         found.notes.append(_likely_cause(state))
+    found.caveats = list(letter_caveats(state, table, key, found.rows))
     return found
+
+
+def with_times_read(table: Table, values: Sequence[Any]) -> list[Any]:
+    """A window's end may be given as a person writes a time."""
+    read = list(values)
+    if table.key.fields[-1] == END and len(read) == len(table.key.fields):
+        read[-1] = parse_time(read[-1]) if isinstance(read[-1], str) else read[-1]
+    return read
 
 
 class _Working:

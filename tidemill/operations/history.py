@@ -18,20 +18,27 @@ from tidemill.state.state import State
 from tidemill.state.values import Entry
 
 KEPT, MOST_CHARACTERS = 500, 2000
+VERIFIES_KEPT = 50
+"""Or a verify every few minutes would push all else out."""
+VIA = "TIDEMILL_VIA"
+"""Set for a command that another program starts, to say which."""
 LIVE = "went live"
 
 
 @contextmanager
-def recorded(state: State, command: str) -> Iterator[Counter[str]]:
+def recorded(state: State, command: str, detail: str = "") -> Iterator[Counter[str]]:
     """Give the counts to fill in. A command that was given the wrong store leaves nothing there."""
-    who = f"{_user()}@{socket.gethostname()}"
-    entry, counts = Entry(command, now_ms(), revisions.id_of(state.job), who), Counter[str]()
+    # A command that needs only the job's name has no files of its own.
+    known = revisions.history(state)
+    version = revisions.id_of(state.job) if state.job.files or not known else known[0].id
+    entry = Entry(command, now_ms(), version, who(), detail=detail[:MOST_CHARACTERS])
+    counts = Counter[str]()
     row = HISTORY.join(f"{entry.started:015}-{os.urandom(4).hex()}")
     if state.stored():
         state.save(HISTORY, {row: entry})
     try:
         yield counts
-        entry = replace(entry, outcome="ok")
+        entry = replace(entry, outcome="failed" if counts["wrong"] > counts["repaired"] else "ok")
     except Exception as error:
         entry = replace(entry, outcome=outcome_of(error), error=described(error)[:MOST_CHARACTERS])
         raise
@@ -40,19 +47,27 @@ def recorded(state: State, command: str) -> Iterator[Counter[str]]:
             state.store.probe()
             if state.stored() or dumps.notes(state):
                 state.save(HISTORY, {row: replace(entry, ended=now_ms(), counts=dict(counts))})
-                old = [key for page in state.pages(HISTORY.start) for key in page][:-KEPT]
-                state.delete({key: [HISTORY.cell.name] for key in old})
+                _trim(state)
 
 
 def entries(state: State) -> list[Entry]:
     """The latest comes first. Among them are the moments at which versions went live."""
-    found = [entry for _, entry in state.load(HISTORY)]
+    found = [entry for _, entry in state.load(HISTORY, size=KEPT)]
     found += (Entry(LIVE, r.since, r.id, "", "ok", r.since) for r in revisions.history(state))
     return sorted(found, key=lambda entry: -entry.started)
 
 
-def _user() -> str:
+def who() -> str:
     try:
-        return getpass.getuser()
+        user = getpass.getuser()
     except (KeyError, OSError):  # as in a container whose user has no name
-        return str(os.getuid())
+        user = str(os.getuid())
+    via = os.environ.get(VIA)
+    return f"{user}@{socket.gethostname()}" + (f", from {via}" if via else "")
+
+
+def _trim(state: State) -> None:
+    found = dict(state.load(HISTORY, size=KEPT))
+    verifies = [row for row in found if found[row].command == "verify"][:-VERIFIES_KEPT]
+    others = [row for row in found if row not in verifies][:-KEPT]
+    state.delete({row: [HISTORY.cell.name] for row in verifies + others})

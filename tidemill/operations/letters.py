@@ -2,7 +2,7 @@
 
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -44,6 +44,16 @@ def describe(letter: Letter) -> dict[str, Any]:
     if isinstance(letter, MessageLetter | RecordLetter):
         listed["record"] = letter.data.decode(errors="replace").strip()
     return listed
+
+
+def drop(state: State, ids: Collection[str]) -> int:
+    """Remove these, or with `all` every one. Return how many that was."""
+    letters = DeadLetters(state)
+    known = {letter.id for letter in letters}
+    for id in set(ids) - known - {"all"}:
+        raise TidemillError(f"no dead letter has the id {id!r}")
+    letters.remove(dropped := known if "all" in ids else set(ids))
+    return len(dropped)
 
 
 def replay(

@@ -26,6 +26,7 @@ COUNTERS = {
     "late": ("late_events", "", "Events that came after their lateness."),
     "alerts": ("alerts", "", "Alerts that were raised."),
     "sent": ("alerts_sent", "", "Alerts that a receiver took."),
+    "silenced": ("alerts_silenced", "", "Alerts that a silence kept from a receiver."),
     "rows sent": ("rows_sent", "", "Rows and deletes that a receiver took."),
     "unchanged": ("unchanged_rows", "", "Changes that altered no declared field."),
     "sends failed": ("sends_failed", "", "Sends that a receiver refused."),

@@ -17,7 +17,7 @@ import msgspec
 from tidemill.core.meter import labelled
 from tidemill.model.change import AFTER_EVERY_RUN
 from tidemill.model.errors import NeedsDump, TidemillError
-from tidemill.model.job import WINDOWS, Rule
+from tidemill.model.job import WINDOWS
 from tidemill.operations.deploy import Course, course
 from tidemill.operations.scratch import ScratchRun, copy_mirrors, load_apart, open_scratch
 from tidemill.runtime import revisions
@@ -25,7 +25,7 @@ from tidemill.runtime.driver import Driver
 from tidemill.runtime.naming import Given
 from tidemill.runtime.snapshots import open_origins
 from tidemill.runtime.tasks.load import Load
-from tidemill.runtime.tasks.preview import EXAMPLES, Example, Preview, count, tally
+from tidemill.runtime.tasks.preview import Example, Preview, count, tally
 from tidemill.state import inventory, releases
 from tidemill.state.layout import MIRROR, STAMP
 from tidemill.state.letters import DeadLetters
@@ -80,6 +80,7 @@ class Planning:
     scratch: str | None = None
     sample: int | None = None
     again: bool = False
+    examples: int = 3
     counts: Counter[str] = field(default_factory=Counter)
 
     def run(self) -> Plan:
@@ -201,14 +202,14 @@ class Planning:
             self._counted(f"removed:{name}"),
             counts[f"changed:{name}"],
             {column: self._counted(f"column:{name}:{column}") for column in columns},
-            name in job.absences or isinstance(job.nodes.get(name), Rule),
+            name in job.rules,
         )
 
     def _counted(self, name: str) -> Counted:
-        texts = sorted(labelled(self.counts, f"example of {name}"))
-        return Counted(
-            self.counts[name], [Example(*msgspec.json.decode(t)) for t in texts[:EXAMPLES]]
-        )
+        texts = labelled(self.counts, f"example of {name}")
+        found = [Example(*msgspec.json.decode(text)) for text in texts]
+        found.sort(key=lambda each: (len(each.row), each.row))  # so that numbers are in order
+        return Counted(self.counts[name], found[: self.examples])
 
     def _steps(self, needed: Course) -> Iterator[str]:
         needs, job = needed.needs, self.driver.state.job

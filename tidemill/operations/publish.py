@@ -11,7 +11,7 @@ from tidemill.jobfile.load import load_job
 from tidemill.model.errors import NeedsDump, StoreError, TidemillError
 from tidemill.model.job import Job
 from tidemill.model.settings import Tuning
-from tidemill.runtime import revisions, trial
+from tidemill.runtime import edits, revisions, trial
 from tidemill.runtime.work import unpack
 from tidemill.state import owners, releases
 from tidemill.state.heartbeat import DUMP, heartbeats
@@ -60,6 +60,8 @@ def publish(state: State, tuning: Tuning, restores: bool = False) -> tuple[str, 
         return revisions.rolling_back(stored, releases.following(stored, state.ours), left)
 
     decide(before)
+    if not restores:
+        edits.check(state.job, before)
     owners.check(state.job, state.store, before)
     with rehearsal(state, tuning) as inputs:
         revisions.take_over(state, tuning, decide)

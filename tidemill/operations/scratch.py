@@ -41,7 +41,8 @@ def open_scratch(driver: Driver, location: str | None, stack: ExitStack) -> Stat
     if driver.container.is_remote and not location:
         raise TidemillError("on a cluster, this needs --scratch: an unused HBase prefix")
     location = location or stack.enter_context(tempfile.TemporaryDirectory(prefix="tidemill-"))
-    state = State(driver.state.job, stack.enter_context(open_store(location)))
+    job = replace(driver.state.job, based_on="")  # which is a version of the live store
+    state = State(job, stack.enter_context(open_store(location)))
     if state.stored():
         raise TidemillError(f"{location} is in use: give --scratch an unused store")
     state.claim_as_scratch()

@@ -10,19 +10,29 @@ from msgspec.structs import replace
 from tidemill.core.meter import labelled
 from tidemill.model.change import position_of
 from tidemill.model.errors import TidemillError
-from tidemill.model.times import is_future, now_ms
+from tidemill.model.times import is_future, now_ms, time_text
 from tidemill.model.upstreams import Upstream
 from tidemill.operations.receivers import ReceiverStatus, receiver_status
 from tidemill.runtime import widening
 from tidemill.runtime.watchdog import stalls
-from tidemill.state import clashes, drifts, dumps, guesses, outbox, owners
+from tidemill.state import clashes, drifts, dumps, guesses, outbox, owners, silences
 from tidemill.state.cells import ABOVE_ALL
 from tidemill.state.fanouts import Owed, pending
 from tidemill.state.heartbeat import DUMP, forget, heartbeats
-from tidemill.state.layout import DOUBT, OWED, STAMP, VERIFIED
+from tidemill.state.layout import DOUBT, OWED, PAUSE, STAMP, VERIFIED
 from tidemill.state.letters import DeadLetters
 from tidemill.state.state import State
-from tidemill.state.values import LOST_MS, Heartbeat, Place, Release, Revision, Stall, Verified
+from tidemill.state.values import (
+    LOST_MS,
+    Heartbeat,
+    Pause,
+    Place,
+    Release,
+    Revision,
+    Silence,
+    Stall,
+    Verified,
+)
 from tidemill.state.watermarks import Watermarks
 
 FRESH_MS = 4000
@@ -33,7 +43,7 @@ MAX_COUNTED = 10_000
 class Process(msgspec.Struct):
     id: str
     state: str
-    """`alive`, `lost`, `stopped`, `finished` or `failed`."""
+    """`alive`, `paused`, `lost`, `stopped`, `finished` or `failed`."""
     error: str
     host: str
     pid: int
@@ -52,6 +62,7 @@ class Partition(msgspec.Struct):
     position: str
     lag_s: float | None
     sources: list[str]
+    upstream: str
 
 
 class SourceStatus(msgspec.Struct):
@@ -80,6 +91,14 @@ class DumpStatus(msgspec.Struct):
     """Why it has changed nothing, if a guard refused it."""
 
 
+class FinishedDump(msgspec.Struct):
+    command: str
+    started: int
+    ended: int
+    read: int
+    written: int
+
+
 class AuditStatus(msgspec.Struct):
     checked: int
     mended: int
@@ -87,6 +106,8 @@ class AuditStatus(msgspec.Struct):
     drift: int
     """Rows that differ from their database now."""
     example: str
+    lag_s: dict[str, float]
+    """By audited upstream, how long the oldest suspect row has awaited its verdict."""
 
 
 class Status(msgspec.Struct):
@@ -98,6 +119,10 @@ class Status(msgspec.Struct):
     needs_rebuild: bool = False
     snapshot: str | None = None
     dump: DumpStatus | None = None
+    """One that is running, has stopped or was refused."""
+    last_dump: FinishedDump | None = None
+    pause: Pause | None = None
+    silences: list[Silence] = []
     verified: Verified | None = None
     audit: AuditStatus | None = None
     workers: list[Process] = []
@@ -117,6 +142,8 @@ class Status(msgspec.Struct):
     dead_letters: int = 0
     fanouts: int = 0
     unsent_alerts: dict[str, int] = {}
+    alert_lag_s: dict[str, float] = {}
+    """By receiver, how long ago the window of its oldest unsent alert ended."""
     receivers: dict[str, ReceiverStatus] = {}
     """Those of rows."""
     ticket_lead_s: int = 0
@@ -134,7 +161,8 @@ def read(state: State, max_lag_s: float) -> tuple[Status, list[Heartbeat]]:
         status.versions, status.needs_rebuild = release.revisions, release.is_stale
     status.snapshot = _snapshots(state)
     status.audit = _audit(state, beating)
-    status.verified = state.noted(VERIFIED)
+    status.verified, status.pause = state.noted(VERIFIED), state.noted(PAUSE)
+    status.last_dump, status.silences = _last_dump(beating), silences.current(state)
     if release and job.is_timed and (mark := Watermarks(state).slowest()):
         status.watermark, status.held_by = mark.time, f"{mark.input} {mark.partition}".strip()
     status.workers, status.partitions = list(map(_worker, readers)), _partitions(readers)
@@ -150,7 +178,9 @@ def read(state: State, max_lag_s: float) -> tuple[Status, list[Heartbeat]]:
             has_worker = any(each.is_alive and route.id in each.routes for each in readers)
             status.receivers[name] = receiver_status(state, route, has_worker, max_lag_s)
         else:
-            status.unsent_alerts[name] = _how_many(outbox.waiting(state, name))
+            ends = [alert.end_ms for _, alert in islice(outbox.waiting(state, name), MAX_COUNTED)]
+            status.unsent_alerts[name] = len(ends)
+            status.alert_lag_s[name] = max(0, now_ms() - min(ends, default=now_ms())) / 1e3
     status.ticket_lead_s = max(0, round((state.store.last_ticket(state.table) - now_ms()) / 1000))
     status.problems = [*_work_problems(status, max_lag_s), *_state_problems(state, status, release)]
     status.problems += (problem for each in status.receivers.values() for problem in each.problems)
@@ -180,7 +210,19 @@ def _audit(state: State, beating: list[Heartbeat]) -> AuditStatus | None:
     for each in found[:1]:
         example = f"{each.source} {state.job.sources[each.source].key.describe(each.key)}"
         example += f" is {each.kind}"
-    return AuditStatus(counts[0], counts[1], len(found), example) if found or counts[0] else None
+    lags = dict[str, float]()
+    for heartbeat in (each for each in beating if each.is_alive and each.audit_lag_s is not None):
+        lags[heartbeat.upstream] = max(lags.get(heartbeat.upstream, 0), heartbeat.audit_lag_s or 0)
+    if not (found or counts[0] or lags):
+        return None
+    return AuditStatus(counts[0], counts[1], len(found), example, lags)
+
+
+def _last_dump(beating: list[Heartbeat]) -> FinishedDump | None:
+    for each in (each for each in beating if each.id == DUMP and each.ended == "finished"):
+        figures = each.counts.get("read", 0), each.counts.get("written", 0)
+        return FinishedDump(each.command or "dump", each.started, each.seen, *figures)
+    return None
 
 
 def _dump(state: State, release: Release | None, beating: list[Heartbeat]) -> DumpStatus | None:
@@ -222,7 +264,8 @@ def _current(found: list[Heartbeat]) -> list[Heartbeat]:
 
 def _worker(heartbeat: Heartbeat) -> Process:
     state = "alive" if heartbeat.is_alive else heartbeat.ended or "lost"
-    is_usual = state in ("alive", "lost", "stopped", "finished")
+    state = "paused" if heartbeat.is_paused else state
+    is_usual = state in ("alive", "paused", "lost", "stopped", "finished")
     state, error = (state, "") if is_usual else ("failed", state)
     where = heartbeat.host, heartbeat.pid, heartbeat.input, heartbeat.version
     return Process(
@@ -257,7 +300,12 @@ def _partitions(readers: list[Heartbeat]) -> list[Partition]:
     places = ((heartbeat, *named) for heartbeat in readers for named in heartbeat.places.items())
     latest = {
         (heartbeat.input, name): Partition(
-            heartbeat.input, name, place.position, lag_s(heartbeat, place), heartbeat.sources
+            heartbeat.input,
+            name,
+            place.position,
+            lag_s(heartbeat, place),
+            heartbeat.sources,
+            heartbeat.upstream,
         )
         for heartbeat, name, place in sorted(places, key=lambda each: each[2].written)
     }
@@ -294,6 +342,8 @@ def _add_figures(status: Status, sources: Iterable[str], beating: list[Heartbeat
 
 
 def _work_problems(status: Status, max_lag_s: float) -> Iterable[str]:
+    if pause := status.pause:
+        yield f"{pause.who} paused the stream at {time_text(pause.since)}: run `tidemill resume`"
     for worker in status.workers:
         who = f"worker {worker.id} on {worker.host}"
         if worker.state in ("lost", "failed"):

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from tidemill.connectors.files.parts import Part
 from tidemill.model.errors import EngineError, Stopped, StoreError, TakenOver, TidemillError
 from tidemill.model.times import now_ms
-from tidemill.runtime import revisions
+from tidemill.runtime import edits, revisions
 from tidemill.runtime.driver import Driver
 from tidemill.runtime.stream.background import BackgroundJob
 from tidemill.runtime.tasks.load import Compare, Load
@@ -54,7 +54,8 @@ class Dump:
         """
         self._show, self.driver = driver.show, with_fields(driver, show=self._report)
         self.state = state = driver.state
-        self._reporter, self._counts = Reporter(state, Heartbeat(DUMP)), Counter[str]()
+        self._reporter = Reporter(state, Heartbeat(DUMP, command=command))
+        self._counts = Counter[str]()
         self._latest = Counter[str]()
         """The counts of the pass in hand."""
         self._mirror, self._again, self._rolls_back = Mirror(state), again, rolls_back
@@ -91,6 +92,9 @@ class Dump:
         if not tasks:
             return Counter()
         self._check_standing(self.state.stored())
+        if self._reporter.heartbeat.done:  # or this pass would show as far on as the last one
+            self._reporter.heartbeat.done = 0
+            self._reporter.beat(self._counts)
         self._save(stage=stage, seen=now_ms())
         named = {task.name: task.encode() for task in tasks}
         try:
@@ -234,6 +238,8 @@ def check_job(
     owners.check(state.job, state.store, before)
     if not again:
         revisions.check_not_rolled_back(state.job, stored)
+    if not (again or now):  # taking over checks it once more, in its one write
+        edits.check(state.job, stored)
 
 
 def _can_go_on(note: DumpNote, release: Release | None) -> bool:

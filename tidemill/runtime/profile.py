@@ -20,7 +20,8 @@ class Profile:
 
     def __init__(self, job: Job | Path, profile: str | None = None) -> None:
         self._path = (job.place or job.path) if isinstance(job, Job) else job.resolve()
-        self._document = Document(_find(profile, self._path)) if profile else None
+        self.file = _find(profile, self._path) if profile else None
+        self._document = Document(self.file) if self.file else None
         self.conf = Conf()
         if document := self._document:
             conf = document.validate(Conf, document.data or {})
@@ -29,6 +30,8 @@ class Profile:
             for name in document.data if isinstance(document.data, dict) else ():
                 if name not in known and (found := _connector_section(document, name, known)):
                     sections[name] = found
+            for name in document.section("streams").keys() & document.section("dumps").keys():
+                document.report(("dumps", name), "a stream has this name too", at_key=True)
             document.raise_problems()
             assert conf
             self.conf = conf

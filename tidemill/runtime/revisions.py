@@ -15,7 +15,7 @@ from tidemill.model.job import Job
 from tidemill.model.records import pack
 from tidemill.model.settings import Tuning
 from tidemill.model.times import now_ms
-from tidemill.runtime import signing
+from tidemill.runtime import edits, signing
 from tidemill.runtime.work import Files, files_of, unpacked
 from tidemill.state import fills, owners, releases
 from tidemill.state.layout import FILES, SCRATCH, SIGNATURE
@@ -72,7 +72,7 @@ def take_over(
         known[:] = stored.revisions
         is_newer = known and dump and known[0] != dump.found
         if not (known and (known[0].id == id or (is_newer and stored.logic == release.logic))):
-            known.insert(0, Revision(id, now_ms()))
+            known.insert(0, _next(state, id, stored, release))
         left = {
             other: logic
             for other, logic in release.rolled_back.items()
@@ -84,7 +84,23 @@ def take_over(
     release = state.update(change)
     for dropped in known[KEPT:]:
         forget(state, dropped.id)
+        if dropped.base:
+            forget(state, dropped.base)
     return release
+
+
+def _next(state: State, id: str, stored: Release, release: Release) -> Revision:
+    """Return the revision that follows the running one. Raises if an edit would be lost."""
+    job, running = state.job, next(iter(stored.revisions), None)
+    if running and running.id in release.rolled_back:  # the earlier one comes back as it was
+        earlier = next((each for each in stored.revisions if each.id == id), Revision(id, 0))
+        return replace(earlier, since=now_ms())
+    edits.check(job, stored)
+    if not (running and job.based_on):
+        return Revision(id, now_ms())
+    base = running.base or running.id
+    edited = edits.changed(edits.definitions(path(state, base)), edits.definitions(job.path))
+    return Revision(id, now_ms(), edited, base if edited else "")
 
 
 def adopt(state: State, tuning: Tuning) -> None:
@@ -128,12 +144,11 @@ def live_replicas(state: State, tuning: Tuning) -> dict[str, Replica]:
 
 def is_superseded(state: State) -> bool:
     release, id = state.release(), id_of(state.job)
-    ids = [revision.id for revision in release.revisions]
-    return id in (*ids, *release.rolled_back) and id != ids[0]
+    return id in (*_kept(release), *release.rolled_back) and id != release.revisions[0].id
 
 
 def forget(state: State, id: str) -> None:
-    if id not in (revision.id for revision in history(state)):
+    if id not in _kept(state.release()):
         state.delete({row: [FILES.cell.name] for row in _chunks(state, id)})
         state.delete(state.get([SIGNATURE.join(id)]))
 
@@ -182,6 +197,10 @@ def outlined(state: State, ours: str) -> tuple[State, str]:
     if release and job.is_outline and job.logic != release.logic:
         job = with_fields(job, logic=release.logic, fingerprints=release.fingerprints)
     return state if job is state.job else State(job, state.store), ours
+
+
+def _kept(release: Release) -> set[str]:
+    return {id for revision in release.revisions for id in (revision.id, revision.base)}
 
 
 def _chunks(state: State, id: str) -> dict[bytes, bytes]:

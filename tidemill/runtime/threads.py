@@ -31,7 +31,7 @@ def settle(future: Future[T], action: Callable[[], T]) -> None:
         future.set_exception(error)
 
 
-def in_background(action: Callable[[], None]) -> Future[None]:
+def in_background(action: Callable[[], T]) -> Future[T]:
     """Signals reach only the main thread, and an engine must not keep it from them."""
-    threading.Thread(target=settle, args=(outcome := Future[None](), action), daemon=True).start()
+    threading.Thread(target=settle, args=(outcome := Future[T](), action), daemon=True).start()
     return outcome

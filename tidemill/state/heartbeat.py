@@ -56,8 +56,9 @@ def share(state: State, worker: str, shards: int, input: str | None = None) -> s
 
 
 def forget(state: State, found: Iterable[Heartbeat]) -> None:
-    """Remove those that are not alive."""
-    if rows := {HEARTBEAT.join(e.id): [HEARTBEAT.cell.name] for e in found if not e.is_alive}:
+    """Remove those that no longer beat."""
+    gone = (each for each in found if not (each.is_alive or each.is_paused))
+    if rows := {HEARTBEAT.join(each.id): [HEARTBEAT.cell.name] for each in gone}:
         state.delete(rows)
 
 

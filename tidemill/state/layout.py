@@ -24,11 +24,13 @@ from tidemill.state.values import (
     Item,
     Letter,
     LogMark,
+    Pause,
     Plan,
     Release,
     Report,
     Round,
     Sending,
+    Silence,
     Stall,
     Trace,
     TraceRequest,
@@ -119,6 +121,8 @@ THRESHOLD = Keyspace[bytes](b"h", rule=HASH, key=REST)
 """A cell for each time (8) from which a threshold holds."""
 OUTBOX = Keyspace(b"x", Cell(b"alert", Alert), receiver=HASH, end=8, id=REST)
 """An alert that the receiver has yet to take."""
+SILENCE = Keyspace(b"silence/", Cell(b"silence", Silence), rule_and_key_hash=REST)
+"""Keeps some alerts from their receivers."""
 UNSENT = Keyspace[bytes](b"u", route=HASH, round=4, row=REST)
 """An empty cell for each time since which a receiver is `OWED` a look at this row."""
 ROUND = Keyspace(b"round/", Cell(b"round", Round), route=REST)
@@ -136,7 +140,7 @@ RECENT = Keyspace[bytes](b"recent/", table=REST)
 FANOUT = Keyspace(b"f/", Cell(b"", FanOut, msgspec.msgpack), walk=REST)
 """A cell for each time that this walk is `OWED`. Format 1 named a walk by its link."""
 LETTER = Keyspace(b"dead/", Cell[Letter](b"letter", LETTERS, msgspec.msgpack), id=REST)
-"""A dead letter."""
+"""A dead letter, and beside it the cell `at` with the time at which it last failed."""
 HEARTBEAT = Keyspace(b"pulse/", Cell(b"pulse", Heartbeat), worker=REST)
 """The latest heartbeat of a worker, or of `dump`."""
 BATCH = Keyspace(b"flight/", Cell(b"since", bytes), writer=REST)
@@ -224,6 +228,10 @@ VERIFIED = Cell(b"verified", Verified)
 """The result of the last verify."""
 TRACING = Cell(b"trace", TraceRequest)
 """What `tidemill trace` asks for."""
+PAUSE = Cell(b"pause", Pause)
+"""Set from `tidemill pause` until `tidemill resume`."""
+STOP_STREAMS, STOP_DUMPS = Cell(b"stop streams", str), Cell(b"stop dumps", str)
+"""A nonce. A command of that kind ends when it sees it change."""
 SCRATCH = Cell(b"scratch", bytes)
 """Marks a store of verify's or of a test's, whose rows go to no sink."""
 LOG_MARK, END_MARK = Cell(b"log:", LogMark), Cell(b"end:", LogMark)
@@ -262,4 +270,4 @@ SUBSCRIBER = Keyspace[bytes](b"reader/", job=REST, reader=REST)
 
 # Names of cells that the rows above mention.
 PATH, CURSOR, POLLED_BY, SINCE, LOST = b"path", b"cursor", b"by", b"since", b"lost"
-TOPIC_ID = b"id"
+TOPIC_ID, FAILED_AT = b"id", b"at"

@@ -4,9 +4,10 @@ import time
 from collections.abc import Iterable, Iterator
 
 from tidemill.model.errors import TidemillError
+from tidemill.model.times import now_ms
 from tidemill.state.cells import floor_for
 from tidemill.state.keys import after
-from tidemill.state.layout import LETTER, STAMP
+from tidemill.state.layout import FAILED_AT, LETTER, STAMP
 from tidemill.state.state import State
 from tidemill.state.values import GroupLetter, Letter, RecordLetter, SendLetter, letter_id
 
@@ -22,7 +23,7 @@ class DeadLetters:
         """Store a letter, or raise the error if the budget has no room."""
         if not self.budget:
             raise error
-        if not self._state.row(row := LETTER.join(letter.id)):
+        if not self.get(letter.id):
             if self._held >= self.budget or time.monotonic() > self._counted_at + RECOUNT_S:
                 self._held, self._counted_at = self._count(letter), time.monotonic()
             if self._held >= self.budget:
@@ -30,17 +31,27 @@ class DeadLetters:
                 error.args = (f"{error}. {spent}: see `tidemill dead-letters`",)
                 raise error
             self._held += 1
-        self._state.save(LETTER, {row: letter})
+        self._save([letter])
 
     def add_rejected(self, letters: Iterable[SendLetter]) -> None:
         """These need no room, since a receiver must never stop its table."""
-        self._state.save(LETTER, {LETTER.join(each.id): each for each in letters})
+        self._save(letters)
 
     def rejected(self, route: str) -> Iterator[SendLetter]:
         return (each for each in self if isinstance(each, SendLetter) and each.route == route)
 
     def __iter__(self) -> Iterator[Letter]:
-        return (letter for _, letter in self._state.load(LETTER))
+        return (letter for _, letter in self.dated())
+
+    def dated(self) -> Iterator[tuple[int, Letter]]:
+        """Each comes with the time at which it last failed. Format 1 kept none, which gives 0."""
+        for page in self._state.pages(LETTER.start, size=100):
+            for cells in page.values():
+                if letter := LETTER.cell.of(cells):
+                    yield int(cells.get(FAILED_AT, 0)), letter
+
+    def get(self, id: str) -> Letter | None:
+        return LETTER.cell.of(self._state.row(LETTER.join(id)))
 
     def remove(self, ids: Iterable[str]) -> None:
         self._state.delete(self._state.get(list(map(LETTER.join, ids))))
@@ -56,6 +67,10 @@ class DeadLetters:
             rows = self._state.get([LETTER.join(letter_id("row", table, key)) for key in keys])
             found = (LETTER.cell.of(cells) for cells in rows.values())
             self.remove(e.id for e in found if isinstance(e, GroupLetter) and e.ticket < ticket)
+
+    def _save(self, letters: Iterable[Letter]) -> None:
+        cell, at = LETTER.cell, {FAILED_AT: b"%d" % now_ms()}
+        self._state.put({LETTER.join(e.id): {cell.name: cell.encode(e)} | at for e in letters})
 
     def _may_hold_any(self) -> bool:
         return bool(self.budget and self._state.scan(LETTER.start, after(LETTER.start), 1))

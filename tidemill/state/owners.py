@@ -32,6 +32,12 @@ def check(job: Job, store: Store, stored: Release | None) -> list[bytes]:
     return list(map(OWNER.join, free))
 
 
+def jobs(store: Store) -> set[str]:
+    """Return the names of the jobs that own a table."""
+    rows = (cells for page in store.pages(OWNERS_TABLE) for cells in page.values())
+    return set(filter(None, map(OWNER.cell.of, rows)))
+
+
 def take(job: Job, store: Store, stored: Release | None) -> None:
     """Own all of the job's tables, or none that it did not own before."""
     taken = []

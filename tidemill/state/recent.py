@@ -25,8 +25,13 @@ def newest(state: State, table: str) -> list[Record]:
     return [codec.record(key, rows[key]) for key in dict.fromkeys(keys) if key in rows]
 
 
+def ends(state: State, table: str) -> dict[bytes, int]:
+    """By row key. Some of the rows may have gone since."""
+    return {name[DATED.row]: int.from_bytes(name[DATED.end]) for name in _names(state, table)[::-1]}
+
+
 def last_end(state: State, table: str) -> int:
-    return max((int.from_bytes(name[DATED.end]) for name in _names(state, table)), default=0)
+    return max(ends(state, table).values(), default=0)
 
 
 def _names(state: State, table: str) -> list[bytes]:

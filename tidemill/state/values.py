@@ -29,6 +29,12 @@ class Revision(msgspec.Struct, frozen=True):
     id: str
     """A digest of its files."""
     since: int
+    edits: dict[str, str] = {}
+    """The definitions that the job's repository lacks, as after an edit in the console. Each is a
+    digest, under a name such as `rules.failing`.
+    """
+    base: str = ""
+    """With `edits`: the last revision before it that had none. Its files are kept for the patch."""
 
 
 class LogMark(msgspec.Struct):
@@ -377,6 +383,16 @@ class Heartbeat(msgspec.Struct):
     era: int = 0
     routes: list[str] = []
     """The ids of the routes whose outboxes this worker puts keys in."""
+    audit_lag_s: float | None = None
+    """If it audits its upstream, how long the oldest suspect row has awaited its verdict."""
+    waits: bool = False
+    """It has stopped for a `Pause`, and beats on until that ends."""
+    command: str = ""
+    """A dump's."""
+
+    @property
+    def is_paused(self) -> bool:
+        return self.waits and self.seen > now_ms() - LOST_MS
 
     @property
     def is_alive(self) -> bool:
@@ -408,6 +424,26 @@ class Entry(msgspec.Struct, frozen=True):
     ended: int = 0
     error: str = ""
     counts: dict[str, int] = {}
+    detail: str = ""
+    """What it was given, where the command alone says too little."""
+
+
+class Pause(msgspec.Struct, frozen=True):
+    """While it is stored, every stream of the job waits."""
+
+    since: int
+    who: str
+
+
+class Silence(msgspec.Struct, frozen=True):
+    """Alerts that go to their rule's table as ever, and to no receiver."""
+
+    rule: str
+    key: dict[str, Any]
+    """Empty for every key."""
+    since: int
+    until: int
+    who: str
 
 
 class FanOut(msgspec.Struct, frozen=True):

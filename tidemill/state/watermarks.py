@@ -37,8 +37,8 @@ class Watermarks:
         return list(map(WATERMARK.cell.decode, self._state.row(self._row).values()))
 
     def slowest_live(self) -> int | None:
-        """Return the least time that a running stream has reached, if any has reached one."""
-        beating = {each.input for each in heartbeats(self._state) if each.is_alive}
+        """Return the least time that a running or a paused stream has reached, if any."""
+        beating = {e.input for e in heartbeats(self._state) if e.is_alive or e.is_paused}
         return min((m.time for m in self.marks() if m.time and m.input in beating), default=None)
 
     def slowest(self) -> Watermark | None:

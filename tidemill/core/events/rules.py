@@ -111,7 +111,7 @@ def with_thresholds(
     context: Context, rule: Formula, shard: int, ends: list[int]
 ) -> dict[int, Result]:
     found = operands(context, rule, shard, ends)
-    if isinstance(rule, Rule) and "threshold" in rule.values["when"].names:
+    if isinstance(rule, Rule) and rule.has_threshold:
         at = thresholds.read(context.state, rule, {key for keys in found.values() for key in keys})
         for end, keys in found.items():
             for key, record in keys.items():

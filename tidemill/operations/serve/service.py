@@ -10,14 +10,14 @@ from urllib.parse import parse_qsl, urlencode
 import msgspec
 
 from tidemill import web
-from tidemill.jobfile.load import load_job
+from tidemill.jobfile.load import load_job, outline
 from tidemill.model.errors import StoreError, TidemillError
 from tidemill.model.job import Job
 from tidemill.model.settings import Tuning, expand, without_secrets
 from tidemill.model.times import now_ms
 from tidemill.operations import metrics, status
 from tidemill.runtime import revisions
-from tidemill.runtime.work import files_of, unpacked
+from tidemill.runtime.work import Files, files_of, unpacked
 from tidemill.state.state import State
 from tidemill.state.values import Heartbeat
 from tidemill.stores import open_store
@@ -44,8 +44,8 @@ class Service:
         if location.startswith("hbase://"):
             base, _, options = location.partition("?")
             location = f"{base}?{urlencode(IMPATIENT | dict(parse_qsl(options)))}"
-        self.state, self._max_lag_s = State(job, open_store(location)), max_lag_s
-        self._first = job.path, files_of(job)
+        self.state, self.max_lag_s = State(job, open_store(location)), max_lag_s
+        self.place, self._first = job.place or job.path, (job.path, files_of(job))
         """Its own files as it found them, since they may be edited before their code is needed."""
         self.tuning, self._revision = tuning, revisions.id_of(job) if tuning.live else ""
         self.latest: tuple[status.Status, list[Heartbeat]] = status.Status(job.name, now_ms()), []
@@ -82,6 +82,24 @@ class Service:
                 self._loaded = {path: State(job, state.store)}
             return self._loaded[path]
 
+    def files(self) -> tuple[Files, str]:
+        """Return those of the version that it follows, with its id if the store has it."""
+        state = self.reach()
+        if self.tuning.live and (known := revisions.history(state)):
+            return revisions.files(state, known[0].id), known[0].id
+        return self._first[1], ""
+
+    def has_other_files(self) -> bool:
+        """Say if the job's folder, as it is now, differs from the version that wrote the rows."""
+        if not (known := revisions.history(self.reach())):
+            return False
+        try:
+            # Python that builds a job would have to be run again, so go by how it was.
+            job = outline(unpacked(self._first[1]) if self.place.suffix == ".py" else self.place)
+            return revisions.id_of(job) != known[0].id
+        except TidemillError:
+            return True
+
     def close(self) -> None:
         self._stop.set()
         for thread in self._threads:
@@ -99,7 +117,7 @@ class Service:
             except TidemillError as error:
                 self._refusal = f"this server cannot load the store's version of the job: {error}"
                 problems.append(self._refusal)
-            found, heartbeats = status.read(self.state, self._max_lag_s)
+            found, heartbeats = status.read(self.state, self.max_lag_s)
         except StoreError as error:
             if not self.trouble:
                 log.warning("%s", error)

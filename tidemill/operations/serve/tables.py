@@ -2,8 +2,12 @@
 
 import base64
 import binascii
-from collections.abc import Sequence
+import heapq
+import re
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from datetime import datetime
+from itertools import islice
 from typing import Any
 
 from tidemill.core.sink import replicas
@@ -11,14 +15,18 @@ from tidemill.jobfile.variables import END
 from tidemill.model.errors import InputError, StoreError
 from tidemill.model.records import Key, Record
 from tidemill.model.schemas import ENTRIES, Table
-from tidemill.model.times import END_OF_TIME, now_ms, to_ms
-from tidemill.model.types import TYPES
+from tidemill.model.times import END_OF_TIME, from_ms, parse_time, to_ms
 from tidemill.operations.serve.service import Service
+from tidemill.state.keys import after
 from tidemill.state.rows import RowCodec, split_key
 from tidemill.stores import Cells
 
-THIRTEEN_DIGITS = 10**12
-"""From 2001 on, times in milliseconds sort as their texts do."""
+Page = tuple[list[Record], str | None]
+"""Some rows, and the cursor of the next page if there is one."""
+
+
+def next_key(key: bytes) -> bytes:
+    return key + b"\0"
 
 
 class TableReader:
@@ -37,45 +45,59 @@ class TableReader:
         found = self._get(keys)
         return [self._rows.record(key, found[key]) if key in found else None for key in keys]
 
-    def page(
-        self, under: str | None, after: str | None, limit: int
-    ) -> tuple[list[Record], str | None]:
-        """Return rows in the order of their row keys, and the cursor for the next page."""
-        start, stop = (b"", None) if under is None else self._range(under)
-        try:
-            start = (
-                max(start, base64.b64decode(after, "-_", validate=True) + b"\0") if after else start
-            )
-        except (binascii.Error, ValueError):
-            raise InputError("`after` takes the `next` of the page before") from None
-        rows = self._scan(start, stop, limit + 1)
-        keys = list(rows)[:limit]
-        cursor = base64.urlsafe_b64encode(keys[-1]).decode() if len(rows) > limit else None
-        return [self._rows.record(key, rows[key]) for key in keys], cursor
+    def page(self, under: str | None, cursor: str | None, limit: int) -> Page:
+        """Return rows in the order of their row keys."""
+        start, stop = (b"", None) if under is None else self.range(under)
+        rows = self._scan(max(start, resumed(cursor)), stop, limit + 1)
+        return paged([(key, self._rows.record(key, rows[key])) for key in rows], limit)
 
-    def latest(self, text: str | None, every: int) -> Record | None:
-        """No store scans backwards, so look ever further back from now."""
-        start, stop = (b"", None) if text is None else self._range(text)
-        back = 4 * every
-        while True:
-            since = now_ms() - back if now_ms() - back >= THIRTEEN_DIGITS else 0
-            best, at = None, start + b"%d" % since
-            while rows := self._scan(at, stop, 1000):
-                records = (self._rows.record(*each) for each in rows.items())
-                records = (each for each in records if each[END] >= since)
-                best = max([*records, *filter(None, [best])], key=lambda r: r[END], default=None)
-                at = max(rows) + b"\0"
-            if best or not since:
-                return best
-            back *= 4
+    def search(self, starts: str, cursor: str | None, limit: int) -> Page:
+        """Return the rows whose key begins with a text, in the order of their keys."""
+        rows = islice(self.starting(starts, resumed(cursor), limit + 1), limit + 1)
+        return paged([(key, self._rows.record(row, cells)) for key, row, cells in rows], limit)
 
-    def _range(self, under: str) -> tuple[bytes, bytes]:
+    def starting(
+        self, text: str, least: bytes, size: int, skip: Callable[[bytes], bytes] = next_key
+    ) -> Iterator[tuple[bytes, bytes, Cells]]:
+        """Yield each row's key without its salt, its row key and its cells, whatever the salts."""
+        prefix = self.prefix(text)
+
+        def within(salt: bytes) -> Iterator[tuple[bytes, bytes, Cells]]:
+            stop = after(salt + prefix) if salt + prefix else None
+            for row, cells in self.rows(salt + max(prefix, least), stop, size, skip):
+                yield row[len(salt) :], row, cells
+
+        return heapq.merge(*map(within, self._rows.salts or [b""]))
+
+    def rows(
+        self, start: bytes, stop: bytes | None, size: int, skip: Callable[[bytes], bytes] = next_key
+    ) -> Iterator[tuple[bytes, Cells]]:
+        """Scan in pages of this size. `skip` gives where to go on from a page's last key."""
+        while stop is None or start < stop:
+            yield from (page := self._scan(start, stop, size)).items()
+            if len(page) < size:
+                return
+            start = skip(max(page))
+
+    def prefix(self, text: str) -> bytes:
+        """Spell typed text as row keys do, which matters where it ends in a time of day."""
+        key, (before, bar, last) = self._table.key, text.rpartition("|")
+        at = len(split_key(before.encode())) if bar else 0
+        if at < len(key.fields) and re.search(r"[ a-z]|\d-\d", last):
+            with suppress(InputError):
+                if key.fields[at] == END:
+                    last = str(parse_time(last))
+                elif key.classes[at] is datetime and " " in last:
+                    last = key.types[at].to_text(from_ms(parse_time(last))).decode()
+        return (before + bar + last).encode()
+
+    def range(self, under: str) -> tuple[bytes, bytes]:
         fields, parts = self._table.key.fields, split_key(under.encode())
         if len(parts) >= len(fields):
             raise InputError(f"give the first fields of ({', '.join(fields)}), but not all")
         key = Key(fields[: len(parts)], self._table.types)
-        start = self._rows.start(key.decode(packed(key, under, is_escaped=True)))
-        return start, start[:-1] + b"}"  # which follows |
+        start = self._rows.start(key.decode(key.require(values_of(key, under, is_escaped=True))))
+        return start, after(start)
 
     def _get(self, keys: list[bytes]) -> dict[bytes, Cells]:
         with suppress(StoreError):
@@ -97,8 +119,17 @@ def values_of(key: Key, text: str, is_escaped: bool = False) -> list[str]:
     return [part.decode() for part in split_key(text.encode())]
 
 
-def packed(key: Key, text: str, is_escaped: bool = False) -> bytes:
-    return key.require(values_of(key, text, is_escaped))
+def paged(rows: list[tuple[bytes, Record]], limit: int) -> Page:
+    """Take up to one row more than the limit, each with the key that a cursor would name."""
+    cursor = base64.urlsafe_b64encode(rows[limit - 1][0]).decode() if len(rows) > limit else None
+    return [record for _, record in rows[:limit]], cursor
+
+
+def resumed(cursor: str | None) -> bytes:
+    try:
+        return next_key(base64.b64decode(cursor, "-_", validate=True)) if cursor else b""
+    except (binascii.Error, ValueError):
+        raise InputError("`after` takes the `next` of the page before") from None
 
 
 def narrowed(
@@ -113,13 +144,7 @@ def narrowed(
         raise InputError(
             f"{table.name} is not a `newest` table, so its rows have no entries by time"
         )
-    low, high = _ms(since) if since else -END_OF_TIME, _ms(until) if until else END_OF_TIME
+    low = parse_time(since) if since else -END_OF_TIME
+    high = parse_time(until) if until else END_OF_TIME
     entries = [each for each in record[ENTRIES] if low <= to_ms(each[table.time]) < high]
     return record | {ENTRIES: entries[:newest]}
-
-
-def _ms(text: str) -> int:
-    try:
-        return int(text) if text.isdigit() else to_ms(TYPES["timestamp"].convert(text))
-    except (ValueError, OverflowError):
-        raise InputError(f"{text!r} is neither a time nor a number of milliseconds") from None

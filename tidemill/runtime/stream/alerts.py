@@ -3,12 +3,14 @@
 import logging
 import time
 from collections.abc import Collection, Iterable
+from functools import lru_cache
 
 import msgspec
 
 from tidemill.core.context import Context
 from tidemill.core.sink import Sink, Update, open_receiver
 from tidemill.model.settings import without_secrets
+from tidemill.state import silences
 from tidemill.state.layout import OUTBOX
 from tidemill.state.outbox import waiting
 from tidemill.state.values import Alert
@@ -32,34 +34,47 @@ class AlertSender:
         self._retries: dict[bytes, tuple[float, float]] = {}
         """For each alert that failed: its last pause, and when to try it again."""
         self._rest, self._rest_until = FIRST_PAUSE_S / 2, 0.0
+        self._silences = lru_cache(1)(lambda second: silences.stored(self._state))
+        """Read once a second at most, and only while alerts wait."""
+        self.trouble = ""
 
     def run(self, shards: Collection[int], end: int | None) -> Iterable[None]:
-        state, failures = self._state, 0
-        for row, alert in (
-            waiting(state, self._name) if time.monotonic() >= self._rest_until else ()
-        ):
-            pause, due = self._retries.get(row, (FIRST_PAUSE_S / 2, 0))
-            if int(alert.id, 16) % state.job.shards not in shards or time.monotonic() < due:
+        if time.monotonic() < self._rest_until:
+            return
+        state, failures, is_clear = self._state, 0, True
+        for row, alert in waiting(state, self._name):
+            if int(alert.id, 16) % state.job.shards not in shards:
                 continue
-            if problem := self._send(alert):
-                pause, failures = min(2 * pause, LONGEST_PAUSE_S), failures + 1
+            pause, due = self._retries.get(row, (FIRST_PAUSE_S / 2, 0))
+            if silences.covers(self._silences(int(time.monotonic())), alert):
+                self._remove(row, "silenced")
+            elif time.monotonic() < due:
+                is_clear = False
+            elif problem := self._send(alert):
+                pause, failures, is_clear = min(2 * pause, LONGEST_PAUSE_S), failures + 1, False
                 self._retries[row] = pause, time.monotonic() + pause
                 self._counts["sends failed"] += 1
+                self.trouble = f"the receiver {self._name}: it does not take alerts: {problem}"
                 log.warning("%s did not take alert %s: %s", self._name, alert.id, problem)
                 if failures == FAILURES_IN_A_ROW:
                     self._rest = min(2 * self._rest, LONGEST_REST_S)
                     self._rest_until = time.monotonic() + self._rest
                     return
             else:
-                state.delete({row: [OUTBOX.cell.name]})
-                self._retries.pop(row, None)
-                self._counts["sent"] += 1
+                self._remove(row, "sent")
                 failures, self._rest = 0, FIRST_PAUSE_S / 2
             yield
+        if is_clear:
+            self.trouble = ""
 
     def close(self) -> None:
         if self._sink:
             self._sink.close()
+
+    def _remove(self, row: bytes, reason: str) -> None:
+        self._state.delete({row: [OUTBOX.cell.name]})
+        self._retries.pop(row, None)
+        self._counts[reason] += 1
 
     def _send(self, alert: Alert) -> str | None:
         """Return what went wrong, if anything."""

@@ -91,6 +91,11 @@ class Audit:
         self._recheck_at = 0.0
         self.trouble = ""
 
+    @property
+    def lag_s(self) -> float:
+        """How long the oldest suspects have waited for the stream to get as far as their look."""
+        return max((now_ms() - look.time_ms for look in self._looks.copy()), default=0) / 1000
+
     def run(self, end: int | None) -> Iterator[float]:
         started, rows = time.monotonic(), 0
         if end or not share(self._state, self._input.worker, 1, self._input.name):

@@ -24,8 +24,8 @@ from tidemill.model.times import now_ms
 from tidemill.runtime import revisions, widening
 from tidemill.runtime.stream.worker import Trouble, Worker
 from tidemill.state import releases
-from tidemill.state.heartbeat import ending
-from tidemill.state.layout import PROPOSED
+from tidemill.state.heartbeat import Reporter, ending, heartbeats
+from tidemill.state.layout import PAUSE, PROPOSED
 from tidemill.state.state import State
 from tidemill.state.values import Heartbeat, Place
 from tidemill.state.watermarks import Watermarks
@@ -43,7 +43,8 @@ _loading = threading.Lock()
 class Reader:
     """One reader of a stream: it polls the feed, and hands each batch to its worker.
 
-    When another revision is published, it closes both, and opens them again as that revision.
+    When another revision is published, it closes both, and opens them again as that revision. It
+    closes them for a pause too, since Kafka and the databases drop a reader that does not read.
     """
 
     def __init__(self, state: State, tuning: Tuning, input: Input) -> None:
@@ -63,6 +64,7 @@ class Reader:
         so whatever one revision leaves undone, the next reads again.
         """
         while True:
+            yield from self._await_resume()
             yield from self._await_revision()
             try:
                 if (yield from self._run_revision()):
@@ -75,6 +77,25 @@ class Reader:
                 if not (self._widening and error.outcome == "bad_input"):
                     raise
                 widening.give_up(self._state, self._era, str(error))
+
+    def _is_paused(self) -> bool:
+        return self._state.noted(PAUSE) is not None
+
+    def _await_resume(self) -> Iterator[int]:
+        if not self._is_paused():
+            return
+        log.warning("paused: waiting for `tidemill resume`")
+        heartbeat = self._worker.heartbeat if self._worker else self._new_heartbeat()
+        heartbeat.ended, heartbeat.waits = "stopped", True
+        reporter = Reporter(self._state, heartbeat)
+        reporter.start(lambda: heartbeat.counts)
+        try:
+            while self._is_paused():
+                time.sleep(MARK_MS / 1000)
+                yield 0
+        finally:
+            heartbeat.waits = False
+            reporter.end("stopped")
 
     def _await_revision(self) -> Iterator[int]:
         """The store's revision may have to wait for a dump to load what it reads."""
@@ -121,19 +142,18 @@ class Reader:
         return True
 
     def _run_revision(self) -> Generator[int, None, bool]:
-        """Read and apply until the input ends (True) or another revision is published (False)."""
+        """Read and apply until the input ends (True), or there is a pause or a revision (False)."""
         release, is_at_end = self._state.release(), False  # before the feed reads its position
         self._era, self._widening = release.era, release.widening
         state = State(self._state.job.widened(release.widening), self._state.store)
-        heartbeat = Heartbeat(
-            input=self._input.name, upstream=self._input.upstream, version=self._revision
-        )
+        heartbeat = self._new_heartbeat()
         input = msgspec.structs.replace(self._input, worker=heartbeat.id)
         if release.widening:  # a change that only its new fields spoil is no dead letter
             input = msgspec.structs.replace(input, error_budget=0, audit=None)
         with closing(feed_class(input)(input, state)) as feed:
             # A partition lags from the start, even if no batch of it is ever written.
-            heartbeat.places = dict.fromkeys(feed.partitions(), Place("", 0, now_ms()))
+            unread = Place("", 0, now_ms())
+            heartbeat.places = {n: heartbeat.places.get(n, unread) for n in feed.partitions()}
             heartbeat.indirect_places = dict(heartbeat.places)
             self._earlier, tuning = self.counts(), dict(self._tuning)
             self._worker = worker = Worker(state.job, state.store, _heartbeat=heartbeat, **tuning)
@@ -151,6 +171,16 @@ class Reader:
                 heartbeat.ended = heartbeat.ended or ("" if is_at_end else "stopped")
                 worker.close(finish=is_at_end)
         return is_at_end
+
+    def _new_heartbeat(self) -> Heartbeat:
+        """It starts from the places that earlier workers reached, or a backlog would not show."""
+        input = self._input
+        earlier = (each for each in heartbeats(self._state) if each.input == input.name)
+        places = (named for each in earlier for named in each.places.items())
+        latest = dict(sorted(places, key=lambda named: named[1].written))
+        return Heartbeat(
+            input=input.name, upstream=input.upstream, version=self._revision, places=latest
+        )
 
     def _pump(self, feed: Feed, worker: Worker) -> Generator[int, None, bool]:
         input, started, marked = feed.input.name, now_ms(), 0
@@ -189,7 +219,7 @@ class Reader:
             if now_ms() > marked + MARK_MS:
                 mark()
                 marked = now_ms()
-                if self._is_outdated():
+                if self._is_outdated() or self._is_paused():
                     return False
                 self._answer_proposal(worker.heartbeat)
             yield size

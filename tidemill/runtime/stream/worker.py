@@ -78,7 +78,7 @@ class Worker:
         self.all_counts: list[Counter[str]] = []
         self.input_counts: list[Counter[str]] = []
         """Those of the feed, and of the threads that apply its changes."""
-        self.inputs: list[Feed | Poller | Audit | RowSender | Trouble] = []
+        self.inputs: list[Feed | Poller | Audit | RowSender | AlertSender | Trouble] = []
         """Its heartbeat tells of their `trouble`."""
         self.drops = Drops(self._state, job.upstreams[self.heartbeat.upstream])
         self._watchdog = Watchdog(self._state, self._tuning.stall_s)
@@ -217,6 +217,8 @@ class Worker:
             min(times, default=now_ms()), _total(self.input_counts)
         )
         self.heartbeat.troubles = [each.trouble for each in self.inputs if each.trouble]
+        audits = (each.lag_s for each in self.inputs if isinstance(each, Audit))
+        self.heartbeat.audit_lag_s = next(audits, None)
         return self.counts
 
     def _placed(
@@ -266,7 +268,7 @@ class Worker:
                 self.inputs.append(rows := RowSender(context, route))
                 jobs.append((rows.run, rows.close))
             else:
-                alerts = AlertSender(context, name)
+                self.inputs.append(alerts := AlertSender(context, name))
                 jobs.append((alerts.run, alerts.close))
         if any(each.is_sharded for each in job.captured.values()) or self._state.release().rereads:
             yield BackgroundJob(self._forget_ended, lambda: None, self._buffer.fail)

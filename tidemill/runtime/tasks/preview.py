@@ -25,7 +25,7 @@ from tidemill.state.values import Difference
 from tidemill.stores import Cells, Store, open_store
 from tidemill.stores.readonly import ReadOnly
 
-EXAMPLES, SHOWN_CHARACTERS = 3, 200
+MAX_EXAMPLES, SHOWN_CHARACTERS = 50, 200
 MOST_IN_FLIGHT, FLIGHT_S = 200, 1
 KINDS = {"missing": "added", "extra": "removed", "different": "changed"}
 
@@ -49,7 +49,7 @@ def tally(counts: Counter[str], difference: Difference) -> None:
 
 def count(counts: Counter[str], name: str, *example: bytes | None) -> None:
     counts[name] += 1
-    if counts[name] <= EXAMPLES:
+    if counts[name] <= MAX_EXAMPLES:
         texts = [None if each is None else _text(each) for each in example]
         counts[f"example of {name}:{msgspec.json.encode(texts).decode()}"] = 1
 

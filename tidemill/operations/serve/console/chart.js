@@ -1,48 +1,52 @@
-import { empty, svg } from "./dom.js";
+import { svg } from "./dom.js";
+import { time } from "./format.js";
+import { empty } from "./parts.js";
 
-const WIDTH = 700, HEIGHT = 140, LEFT = 56, TOP = 8, BOTTOM = HEIGHT - 20;
-const GAP_MS = 15000;
+const HEIGHT = 150, LEFT = 56, TOP = 10, BOTTOM = HEIGHT - 20, DAY_MS = 86400000;
 
-// Each series is {field, tone}. A line breaks where it has no value, or the store was away.
-export function chart(samples, series, format) {
-  const values = samples.flatMap((sample) => series.map(({ field }) => sample[field])).filter((value) => value != null);
-  if (!values.length) return empty("Nothing to chart yet.");
-  const end = samples.at(-1).time, start = Math.min(samples[0].time, end - 60000);
-  const top = ceiling(Math.max(...values));
-  const x = (at) => LEFT + ((at - start) / (end - start)) * (WIDTH - LEFT - 2);
-  const y = (value) => BOTTOM - (value / top) * (BOTTOM - TOP);
+// A line is {points: [[time, value]], tone, isThreshold}. It breaks at a null, and at a longer gap
+// than `gap`. A mark is {at, title}.
+export function chart({ label, start, end, gap, lines, marks = [], format }) {
+  const values = lines.flatMap(({ points }) => points.map(([, value]) => value)).filter(Number.isFinite);
+  if (!values.length) return empty("Nothing to chart.");
+  const width = innerWidth < 700 ? 350 : 700, low = -ceiling(-Math.min(0, ...values)), high = ceiling(Math.max(...values)) || (low ? 0 : 1);
+  const x = (at) => LEFT + ((at - start) / (end - start || 1)) * (width - LEFT - 6);
+  const y = (value) => BOTTOM - ((value - low) / (high - low)) * (BOTTOM - TOP);
 
-  const grid = [0, top / 2, top].map((value) => [
-    svg("path", { class: "grid", d: `M${LEFT} ${y(value)}H${WIDTH}` }),
+  const grid = [low, (low + high) / 2, high].map((value) => [
+    svg("path", { class: "grid", d: `M${LEFT} ${y(value)}H${width}` }),
     svg("text", { class: "small", x: LEFT - 8, y: y(value) + 4, "text-anchor": "end" }, format(value)),
   ]);
-  const clock = [[start, "start"], [(start + end) / 2, "middle"], [end, "end"]].map(([at, anchor]) =>
-    svg("text", { class: "small", x: x(at), y: HEIGHT - 3, "text-anchor": anchor }, new Date(at).toLocaleTimeString("en-GB")),
+  const clock = (at) => time(at).slice(...(end - start > DAY_MS / 2 ? [5, 16] : [11, 19]));
+  const axis = [[start, "start", ""], [(start + end) / 2, "middle", ""], [end, "end", " UTC"]].map(([at, anchor, zone]) =>
+    svg("text", { class: "small", x: x(at), y: HEIGHT - 3, "text-anchor": anchor }, clock(at) + zone),
   );
-  const lines = series.flatMap(({ field, tone }) =>
-    runs(samples, field).map((run) => {
-      const d = "M" + run.map((sample) => `${x(sample.time)} ${y(sample[field])}`).join("L");
-      return svg("g", { class: tone },
-        svg("path", { class: "area", d: `${d}V${BOTTOM}H${x(run[0].time)}Z` }),
-        svg("path", { class: "line", d }),
-      );
+  const drawn = lines.flatMap(({ points, tone, isThreshold }) =>
+    runs(points, isThreshold ? Infinity : gap).map((run) => {
+      const d = `M${run.map(([at, value]) => `${x(at)} ${y(value)}`).join("L")}h0`; // h0 makes a lone point a dot
+      const area = !isThreshold && svg("path", { class: "area", d: `${d}V${y(0)}H${x(run[0][0])}Z` });
+      return svg("g", { class: tone }, area, svg("path", { class: isThreshold ? "line threshold" : "line", d }));
     }),
   );
-  return svg("svg", { class: "chart", viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img" }, grid, clock, lines);
+  const flags = marks.map(({ at, title }) =>
+    svg("path", { class: "alert bad", d: `M${x(at)} ${BOTTOM}V${TOP}l-4 -7h8l-4 7` }, svg("title", {}, title)),
+  );
+  return svg("svg", { class: "chart", viewBox: `0 0 ${width} ${HEIGHT}`, role: "img", "aria-label": label }, grid, axis, drawn, flags);
 }
 
 function ceiling(value) {
-  const power = 10 ** Math.floor(Math.log10(value || 1));
+  if (value <= 0) return 0;
+  const power = 10 ** Math.floor(Math.log10(value));
   return [1, 2, 4, 6, 10].map((step) => step * power).find((round) => round >= value);
 }
 
-function runs(samples, field) {
+function runs(points, gap) {
   const found = [];
-  samples.forEach((sample, at) => {
-    const before = samples[at - 1];
-    if (sample[field] == null) return;
-    if (before?.[field] == null || sample.time - before.time > GAP_MS) found.push([]);
-    found.at(-1).push(sample);
+  points.forEach(([at, value], index) => {
+    const before = points[index - 1];
+    if (!Number.isFinite(value)) return;
+    if (!Number.isFinite(before?.[1]) || at - before[0] > gap) found.push([]);
+    found.at(-1).push([at, value]);
   });
   return found;
 }

@@ -1,52 +1,64 @@
 // Elements are built from text nodes, never from markup, so data cannot become part of the page.
 
 const SVG = "http://www.w3.org/2000/svg";
+const HANDLERS = ["onclick", "onsubmit", "oninput", "onchange"];
+
+const flat = (children) => [children].flat(Infinity).filter((child) => child != null && child !== false && child !== "");
 
 function fill(element, attributes, children) {
-  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
-  element.append(...children.flat(Infinity).filter((child) => child != null && child !== false));
+  for (const [name, value] of Object.entries(attributes)) {
+    if (HANDLERS.includes(name)) element[name] = value;
+    else if (value != null && value !== false) element.setAttribute(name, value === true ? "" : value);
+  }
+  element.append(...flat(children));
   return element;
 }
 
 export const html = (tag, attributes, ...children) => fill(document.createElement(tag), attributes, children);
 export const svg = (tag, attributes, ...children) => fill(document.createElementNS(SVG, tag), attributes, children);
 
-export const card = (title, ...children) => html("section", {}, title && html("h2", {}, title), children);
-export const empty = (text) => html("p", { class: "empty" }, text);
-export const pill = (text, tone) => html("span", { class: `pill ${tone}` }, text);
-export const tight = (text) => html("span", { class: "tight" }, text);
-export const prose = (text) => text.split("`").map((part, at) => (at % 2 ? code(part) : part));
-export const code = (value) => html("code", {}, typeof value === "string" ? value : JSON.stringify(value));
-
-export function table(heads, rows, ifEmpty) {
-  if (!rows.length) return empty(ifEmpty);
-  const line = (tag, cells) => html("tr", {}, cells.map((cell) => html(tag, {}, cell)));
-  return html("table", {}, line("th", heads), rows.map((cells) => line("td", cells)));
+// Make an element's children like these. What is there already stays in place, and so keeps its
+// scroll, focus, selection and typed text. So a handler must find its element by its event.
+export function draw(parent, children) {
+  drawNodes(parent, [...html("div", {}, children).childNodes]);
 }
 
-const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
-export const number = (value) => compact.format(value);
-export const time = (ms) => new Date(ms).toISOString().slice(0, 19).replace("T", " ") + " UTC";
+const identity = (node) => `${node.nodeName} ${node.dataset?.key ?? ""}`;
 
-export function span(seconds) {
-  if (seconds == null) return "–";
-  const units = [[86400, "d"], [3600, "h"], [60, "min"], [1, "s"], [1e-3, "ms"], [1e-6, "µs"]];
-  const [size, unit] = units.find(([size]) => seconds >= size) ?? [1, "s"];
-  return `${number(seconds / size)} ${unit}`;
+function drawNodes(parent, wanted) {
+  const kept = new Set(wanted.map(identity));
+  let old = parent.firstChild;
+  const remove = () => {
+    const gone = old;
+    old = old.nextSibling;
+    gone.remove();
+  };
+  for (const node of wanted) {
+    while (old && !kept.has(identity(old))) remove();
+    if (old && identity(old) === identity(node)) {
+      update(old, node);
+      old = old.nextSibling;
+    } else {
+      parent.insertBefore(node, old);
+    }
+  }
+  while (old) remove();
 }
 
-// An id may have more digits than a JavaScript number holds.
-const exact = (_, value, context) =>
-  Number.isInteger(value) && !Number.isSafeInteger(value) ? (context?.source ?? value) : value;
+function update(old, node) {
+  if (old.nodeType === Node.TEXT_NODE) return updateText(old, node.data);
+  for (const { name } of [...old.attributes]) if (!node.hasAttribute(name) && name !== "open") old.removeAttribute(name);
+  for (const { name, value } of node.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+  for (const name of HANDLERS) old[name] = node[name];
+  drawNodes(old, [...node.childNodes]);
+}
 
-export async function get(path) {
-  const token = sessionStorage.getItem("token");
-  const headers = token ? { Authorization: `Bearer ${token}` } : {};
-  const answer = await fetch(path, { headers, signal: AbortSignal.timeout(30000) }).catch(() => {
-    throw new Error("tidemill serve does not answer");
-  });
-  const text = await answer.text();
-  const body = answer.headers.get("Content-Type")?.includes("json") ? JSON.parse(text, exact) : { detail: text };
-  if (!answer.ok) throw Object.assign(new Error(body.detail), { status: answer.status });
-  return body;
+// Only the part that differs is replaced, which leaves a selection in the rest alone.
+function updateText(old, text) {
+  if (old.data === text) return;
+  const most = Math.min(old.length, text.length);
+  let start = 0, end = 0;
+  while (start < most && old.data[start] === text[start]) start++;
+  while (end < most - start && old.data.at(-1 - end) === text.at(-1 - end)) end++;
+  old.replaceData(start, old.length - start - end, text.slice(start, text.length - end));
 }

@@ -1,4 +1,5 @@
-import { number, span, svg } from "./dom.js";
+import { svg } from "./dom.js";
+import { number, span } from "./format.js";
 
 const WIDTH = 150, HEIGHT = 58, COLUMN = 196, GAP = 16, SWEEPS = 6;
 
@@ -13,7 +14,7 @@ function layOut({ boxes, arrows }) {
   }
   for (const [id, place] of places) {
     const readers = arrows.filter(({ start }) => start === id).map(({ end }) => places.get(end).column - 1);
-    if (place.box.kind === "source" && readers.length) place.column = Math.max(0, Math.min(...readers));
+    if (place.box.kind === "source" && readers.length) place.column = Math.max(place.column, Math.min(...readers));
   }
   const all = [...places.values()];
   const routes = arrows.map((arrow) => {
@@ -50,7 +51,29 @@ function settle(column) {
   for (const place of column) place.y -= drift;
 }
 
+function upstream(name, status) {
+  const partitions = status.partitions.filter((each) => each.upstream === name), lags = partitions.map((each) => each.lag_s).filter(Number.isFinite);
+  const isRead = status.workers.some((worker) => worker.state === "alive" && partitions.some(({ input }) => input === worker.input));
+  const text = lags.length ? `lag ${span(Math.max(...lags))}` : isRead ? "lag not known" : "not followed";
+  return { rate: Number(isRead), text, ...(lags.length > 0 && !isRead && { tone: "failing", mark: "not followed" }) };
+}
+
+function audit(name, { audit }) {
+  const text = `lag ${span(audit?.lag_s[name])} · ${number(audit?.checked ?? 0)} rows`;
+  return { text, ...(audit?.drift && { tone: "failing", mark: `${number(audit.drift)} differ` }) };
+}
+
+export function receiver(name, status) {
+  const rows = status.receivers[name], troubles = status.workers.flatMap((worker) => worker.troubles);
+  const isFailing = rows?.problems.length || troubles.some((text) => text.startsWith(`the receiver ${name}:`));
+  const waiting = rows?.backlog ?? status.unsent_alerts[name] ?? 0, lag = rows?.lag_s ?? status.alert_lag_s[name];
+  const state = rows?.is_filling ? { tone: "slow", mark: "being filled" } : {};
+  return { waiting, lag, text: `lag ${span(lag)} · ${number(waiting)} wait`, ...(isFailing ? { tone: "failing", mark: "failing" } : state) };
+}
+
 function figures(box, status) {
+  const outside = { upstream, audit, receiver }[box.kind];
+  if (outside) return outside(box.label, status);
   const source = box.kind === "source" && status.sources[box.label];
   if (source) return { rate: source.rate, text: `${number(source.rate)}/s` };
   const step = status.steps[box.label];
@@ -88,7 +111,9 @@ export function graph(job, status) {
       svg("text", { class: "small mark", x: WIDTH - 4, y: -4, "text-anchor": "end" }, mark),
     );
   });
-  const wide = Math.max(width, 6 * COLUMN) + 8;
+  const wide = width + 8;
   const viewBox = `${(width - wide) / 2} ${top} ${wide} ${bottom - top}`;
-  return svg("svg", { class: "graph", viewBox, role: "img", "aria-label": "The job's graph" }, lines, boxes);
+  // It shrinks to fit, but only while its text can be read. Then it scrolls.
+  const size = Math.min(1.1 * wide, Math.max(0.72 * wide, innerWidth - 110));
+  return svg("svg", { class: "graph", viewBox, width: size, role: "img", "aria-label": "The job's graph" }, lines, boxes);
 }

@@ -1,0 +1,1 @@
+"""Every route. Their docstrings and parameters make the OpenAPI page."""
