@@ -1,1 +1,1 @@
-"""Measurements on real servers. docs/performance.md gives the methods and the figures."""
+"""Measurements on real servers. docs/concepts/performance.md gives the methods and the figures."""

@@ -1,4 +1,4 @@
-"""Print the table of docs/performance.md. It needs `scripts/services start hbase`."""
+"""Print the table of docs/concepts/performance.md. It needs `scripts/services start hbase`."""
 
 import argparse
 import tempfile

@@ -1,1 +1,1 @@
-"""The built-in executors. docs/executors.md describes them."""
+"""The built-in executors. docs/concepts/executors.md describes them."""

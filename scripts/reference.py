@@ -74,7 +74,10 @@ def options(model: type[BaseModel]) -> str:
 
 
 def job_file() -> Iterator[str]:
-    yield "A span of time is written as in `30s`, `5m`, `2h` or `7d`. See also [Jobs](../jobs.md)."
+    yield (
+        "A span of time is written as in `30s`, `5m`, `2h` or `7d`. See also "
+        "[Jobs](../concepts/jobs.md)."
+    )
     for title, model in SECTIONS.items():
         yield from (f"## {title}", options(model))
 
@@ -123,7 +126,7 @@ def commands() -> Iterator[str]:
 
 
 def metric_names() -> Iterator[str]:
-    yield "Each has the label `job_name`. See also [Operating](../operating.md#metrics)."
+    yield "Each has the label `job_name`. See also [Operating](../how-to/operating.md#metrics)."
     yield "## Counters"
     yield "Each also has the label `worker`, which is `dump` for the latest dump."
     counters = metrics.COUNTERS.values()
@@ -142,7 +145,8 @@ def stored_format() -> Iterator[str]:
     yield (
         f"This is format {layout.FORMAT}, which `tidemill/state/layout.py` declares. The number "
         "after a part is its width in bytes; a part of 5 is a hash of names. The structures are in "
-        "`tidemill/state/values.py`. [Stores](../stores.md#reading-the-table) has output tables."
+        "`tidemill/state/values.py`. [Stores](../concepts/stores.md#reading-the-table) has "
+        "output tables."
     )
     for block in inspect.getsource(layout).split("\n# ")[1:]:
         title, _, code = block.partition("\n")

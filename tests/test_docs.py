@@ -1,5 +1,6 @@
 import os
 import re
+import sqlite3
 import subprocess
 import sys
 from contextlib import closing
@@ -10,10 +11,10 @@ import pytest
 from scripts import reference
 from tests.support.helpers import ROOT, run, write
 from tests.support.receivers import Index
-from tests.support.upstream import MYSQL_8, Database
+from tests.support.upstream import MYSQL_8, Database, Postgres
 
 PAGES = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
-TUTORIAL = ROOT / "docs" / "tutorial.md"
+TUTORIAL = ROOT / "docs" / "tutorial" / "first-job.md"
 
 
 def blocks(page, language):
@@ -75,6 +76,29 @@ def test_the_tutorial_ends_in_a_search(tmp_path):
         script = "".join(blocks(TUTORIAL, "sh") + blocks(TUTORIAL, "bash"))
         script = script.replace("scripts/services", "true").replace("/orders", f"/{index.name}")
         assert shell(script, tmp_path).endswith(blocks(TUTORIAL, "json")[0].strip())
+
+
+@pytest.mark.services
+def test_the_tutorial_from_postgresql(tmp_path):
+    page = TUTORIAL.with_name("postgresql.md")
+    with closing(Index()) as index, closing(Postgres()) as db:
+        script = "".join(blocks(page, "sh")).split("\n", 2)[2]  # which has the servers made
+        script = script.replace("5433/market", f"5433/{db.name}").replace(
+            "/sales", f"/{index.name}"
+        )
+        # A reader would wait longer on a busy machine, and so does this.
+        script = re.sub(
+            r"sleep 8\n(curl .*); echo",
+            r"for try in $(seq 60); do \1 | grep _source && break; sleep 1; done",
+            script,
+        )
+        script = script.replace(
+            "sleep 12", "for try in $(seq 60); do grep -sq failing $ALERTS && break; sleep 1; done"
+        )
+        output = shell(f"trap 'kill $! 2>&- || true; wait' EXIT\n{script}", tmp_path)
+    assert all(shown.strip() in output for shown in blocks(page, "json"))
+    with closing(sqlite3.connect(tmp_path / "market" / "alerts.db")) as alerts:
+        assert alerts.execute("select rule from alerts").fetchall() == [("failing",)]
 
 
 def test_the_tutorial_runs(tmp_path):

@@ -1,1 +1,1 @@
-"""Real servers for tests, benchmarks and trying Tidemill out. See docs/development.md."""
+"""Real servers for tests, benchmarks and trying Tidemill out. See docs/how-to/development.md."""

@@ -56,7 +56,7 @@ def test_the_snapshot_and_our_log_reader(port, embedded, tmp_path):
 
 
 def told(port, number):
-    """Return the source's options that docs/debezium.md asks for, where there are no schemas."""
+    """Return the options that docs/how-to/kafka.md asks for, where there are no schemas."""
     column, field, *_ = VALUES[port][number]
     kinds = {"bit": "bit", "time": "time"}
     kind = kinds.get(column.replace("(", " ").split()[0]) if field != "bool" else None
@@ -88,7 +88,7 @@ def test_real_debezium(port, has_schemas, tmp_path):
 
 
 def misread(port, has_schemas):
-    """Return the literals that Debezium itself spoils. docs/debezium.md lists them."""
+    """Return the literals that Debezium itself spoils. docs/how-to/kafka.md lists them."""
     if port == POSTGRES:
         return ["'{1.50}'"]  # a snapshot with `slot: false` refuses its column
     decimal_as_text = [] if has_schemas else ["0.00000000000000000012"]

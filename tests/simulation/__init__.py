@@ -1,1 +1,1 @@
-"""A deterministic simulation of whole lives of a job. docs/development.md says how to use it."""
+"""A deterministic simulation of whole lives of a job. See docs/how-to/development.md."""

@@ -181,7 +181,7 @@ class Life:
 
     def crash(self):
         input = self.dice.choice("01")
-        # docs/protocol.md names what is not covered: a kill just as a worker wakes from a pause.
+        # docs/concepts/protocol.md names the gap: a kill just as a worker wakes from a pause.
         if not self.workers[input].is_paused:
             self._spring(input, self.dice.choice(("kill", "cut")))
             if self.dice.random() < 0.5:

@@ -252,7 +252,7 @@ def _of_orders(version, rows):
 
 def _of_events(version, events, now_ms):
     has, clicks, tables = version.features.__contains__, events["click"], {}
-    # As docs/events.md has it: in tenths of `keep`, and in whole periods of any total.
+    # As docs/concepts/events.md has it: in tenths of `keep`, and in whole periods of any total.
     latest = max(
         (e["at"] for each in events.values() for e in each if e["at"] <= now_ms), default=0
     )

@@ -100,7 +100,7 @@ def database(port):
 
 
 class Debezium:
-    """A connector for one database, with the settings that docs/debezium.md asks for."""
+    """A connector for one database, with the settings that docs/how-to/kafka.md asks for."""
 
     def __init__(self, database, has_schemas=False, name=None, **more):
         self.name, self._database = name or f"c{uuid.uuid4().hex[:10]}", database

@@ -1,4 +1,4 @@
-"""Make some of a receiver's rows equal its table's. docs/protocol.md gives the reasons.
+"""Make some of a receiver's rows equal its table's. docs/concepts/protocol.md gives the reasons.
 
 The store has a digest of what the receiver was last sent under each key, so only real changes go
 out. Any number of senders may race: each looks again after it has sent, and if another may have

@@ -1,7 +1,7 @@
 """Fold each marked key again, from the checkpoint before its first mark to its last period.
 
 It never stops early at a state that looks unchanged: that may be one which a racing writer is about
-to replace. docs/protocol.md has the argument.
+to replace. docs/concepts/protocol.md has the argument.
 """
 
 import time

@@ -1,4 +1,4 @@
-"""The contract of every output but the store. docs/connectors.md shows how to write one."""
+"""The contract of every output but the store. docs/how-to/connectors.md shows how to write one."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence

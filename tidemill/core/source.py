@@ -1,4 +1,4 @@
-"""The contract of every input. docs/connectors.md shows how to write one."""
+"""The contract of every input. docs/how-to/connectors.md shows how to write one."""
 
 import time
 from collections.abc import Iterable, Mapping

@@ -81,7 +81,7 @@ class Writer:
 
     Any number of writers may apply any changes at once, late or twice, and die at any point. Once
     every change has been through a call of `apply` that returned, the tables are right.
-    docs/protocol.md gives the reasons. The public methods stand in the order in which they run.
+    docs/concepts/protocol.md gives the reasons. The public methods stand in running order.
     """
 
     def __init__(

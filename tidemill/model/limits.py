@@ -1,4 +1,4 @@
-"""What Tidemill refuses. docs/input.md lists them."""
+"""What Tidemill refuses. docs/concepts/input.md lists them."""
 
 MAX_KEY_BYTES = 500  # LMDB takes 511, and a prefix goes first
 MAX_RECORD_BYTES = 8 << 20  # HBase takes 10 MiB in a cell

@@ -1,4 +1,4 @@
-"""The reasons for which a snapshot is refused. docs/input.md lists them."""
+"""The reasons for which a snapshot is refused. docs/concepts/input.md lists them."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping

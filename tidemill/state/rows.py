@@ -1,4 +1,4 @@
-"""An output row as text that any HBase client can read. docs/stores.md gives the encoding."""
+"""An output row as text that any HBase client can read. See docs/concepts/stores.md."""
 
 import base64
 import re

@@ -9,7 +9,7 @@ const HEIGHT = 150, LEFT = 56, TOP = 10, BOTTOM = HEIGHT - 20, DAY_MS = 86400000
 export function chart({ label, start, end, gap, lines, marks = [], format }) {
   const values = lines.flatMap(({ points }) => points.map(([, value]) => value)).filter(Number.isFinite);
   if (!values.length) return empty("Nothing to chart.");
-  const width = innerWidth < 700 ? 350 : 700, low = -ceiling(-Math.min(0, ...values)), high = ceiling(Math.max(...values)) || (low ? 0 : 1);
+  const width = innerWidth < 700 ? 350 : 700, low = 0 - ceiling(-Math.min(0, ...values)), high = ceiling(Math.max(...values)) || (low ? 0 : 1);
   const x = (at) => LEFT + ((at - start) / (end - start || 1)) * (width - LEFT - 6);
   const y = (value) => BOTTOM - ((value - low) / (high - low)) * (BOTTOM - TOP);
 

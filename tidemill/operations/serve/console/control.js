@@ -6,7 +6,9 @@ import { button, card, choice, dim, field, form, note, pill, prose, row } from "
 import { get, post, redraw } from "./server.js";
 
 let isWrong = false;
-let latest = null; // the last action in this tab: {id} of its run, or {problem}
+let latest = null; // this tab's last action: its run's {id, started}, or {problem}. Once it `isOver`, it goes with the page
+
+addEventListener("hashchange", () => latest?.isOver && (latest = null));
 
 // Return {named, runs}, or null without the right token.
 export async function loadControl(server) {
@@ -50,7 +52,7 @@ export async function reporting(action) {
   try {
     return await action();
   } catch (error) {
-    latest = { problem: error.message };
+    latest = { problem: error.message, isOver: true };
     return null;
   } finally {
     redraw();
@@ -72,9 +74,10 @@ export const duration = (run) => dim(run.ended ? `${time(run.started)}, in ${spa
 export function notice(control) {
   const run = findRun(control, latest);
   if (!run && !latest?.problem) return null;
+  latest.isOver ||= run.ended > 0 || run.title.startsWith("start");
   const dismiss = button("Dismiss", () => ((latest = null), redraw()), { class: "quiet" });
   if (!run) return card("", row(pill("failed", "bad"), html("span", { class: "grow" }, prose(latest.problem)), dismiss));
-  const last = run.exit_code ? run.output : run.output.split("\n").at(-1);
+  const last = run.exit_code ? run.output : !run.plan && run.output.split("\n").at(-1); // a plan has its own card
   return card("", row(outcome(run), html("code", { class: "grow" }, run.title), dismiss), output({ ...run, output: last }));
 }
 

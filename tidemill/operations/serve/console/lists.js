@@ -35,7 +35,7 @@ export async function history({ status, query }) {
       [pill(each.outcome.replace("_", " ") || "running, or killed", tone), each.who && each.ended > 0 && tight(dim(` in ${span((each.ended - each.started) / 1000)}`))],
       each.error ? code(each.error) : counts,
       tight(code(each.version)),
-      each.who,
+      dim(each.who.split(", ").map((part) => [tight(part), " "])),
     ]);
   });
   return card("Releases, dumps and actions, the newest first",

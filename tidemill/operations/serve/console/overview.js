@@ -34,7 +34,7 @@ function tiles(status) {
 
 export function dump({ dump, last_dump: last, time: now }) {
   const counts = ({ read, written }) => `${counted(read, "record")} read, ${counted(written, "row")} written.`;
-  if (dump?.refusal) return note("", pill("refused", "bad"), ` A ${dump.command} has changed nothing: `, prose(dump.refusal));
+  if (dump?.refusal) return note("lines", pill("refused", "bad"), ` A ${dump.command} has changed nothing: `, prose(dump.refusal));
   if (dump) {
     return [
       note("", pill(...(dump.is_running ? ["running", "good"] : ["stopped", "bad"])),
