@@ -8,8 +8,8 @@ from playwright.sync_api import Page
 
 from benchmarks.catalog import Bench
 from benchmarks.measure import Result, fresh
-from tests.support.browser import CONTROL, browsing, submit
-from tests.support.helpers import full, served, write
+from tests.support.browser import browsing, submit
+from tests.support.helpers import CONTROL, full, served, write
 
 JOB = """
 name: door
@@ -36,9 +36,9 @@ def console(bench: Bench) -> Iterator[Result]:
     with (archive / "visit.jsonl").open("w") as file:
         for n in range(rows):
             visit = {"time": START + 60_000 * (n // keys), "ip": f"10.{n % keys}"}
-            for again in range(2 if n % 101 == 0 or n % 10_000 == 1 else 1):
+            for again in range(1 + _alerts(n)):
                 print(json.dumps({"id": 2 * n + again} | visit), file=file)
-    alerts = sum(n % 101 == 0 or n % 10_000 == 1 for n in range(rows))
+    alerts = sum(map(_alerts, range(rows)))
     pages = {
         "jobs": "Jobs in this store",
         "overview": "A full ended",
@@ -49,7 +49,7 @@ def console(bench: Bench) -> Iterator[Result]:
         "browse?table=per_ip&key=10.7": "Windows",
         "alerts": f"{alerts:,} alerts of busy",
         f"alerts?offset={alerts - 25}": f"of {alerts:,}",
-        "alerts?starts=10.7|": "alerts of busy",
+        "alerts?starts=10.7|": f"{sum(map(_alerts, range(7, rows, keys)))} alert",
         "explain?table=members&key=777": "The stored row is right",
         "explain?table=per_ip&key=10.7": "The stored row is right",
         "letters": "No record has been passed by",
@@ -68,6 +68,11 @@ def console(bench: Bench) -> Iterator[Result]:
                 yield Result(
                     f"`#{address.replace('|', '')}` / one second", max(times), 1000, "ms", 1
                 )
+
+
+def _alerts(window: int) -> bool:
+    """One in a hundred, spread over all keys."""
+    return window % 101 == 0 or window % 10_000 == 1
 
 
 def _drawn(page: Page, url: str, text: str) -> float:

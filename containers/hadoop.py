@@ -104,7 +104,7 @@ class Hadoop(Container):
 
     def _on_yarn(self, work: Work, tasks: int) -> list[str]:
         job = work.load_job()
-        logs_in = "auth=kerberos" in work.store or bool(hdfs(self._scratch)[0].session.auth)
+        logs_in = environment.logs_in(work.store) or bool(hdfs(self._scratch)[0].session.auth)
         if not self._archive:
             packed = environment.pack(job, work.store, self._extras + ["kerberos"] * logs_in)
             self._archive = self._upload(str(packed), f"{self._scratch}/envs/{packed.name}")

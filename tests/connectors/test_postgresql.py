@@ -103,7 +103,7 @@ def test_partitions_come_and_rows_move_between_them(db, embedded, tmp_path):
             "commit; alter table t attach partition u for values from (20) to (30)",
             "has had a table attached",
         ),
-        ("alter table t drop n, add n int default 5", "public.t.n is new"),
+        ("alter table t drop n, add n int default 5", "public.t.n has been replaced"),
         ("alter table t alter big type varchar(1)", "changed from text to varchar"),
         ("alter publication tidemill_copy drop table t", "is not wholly in the publication"),
         (

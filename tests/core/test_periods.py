@@ -9,7 +9,9 @@ import pytest
 
 from tests.support.helpers import append, stream, write
 from tidemill import TidemillError, open_store
+from tidemill.model.errors import InputError
 from tidemill.model.periods import Periods, parse_length
+from tidemill.model.times import now_ms, parse_time, time_text
 from tidemill.testing import Sandbox, check_parity
 
 HOUR, DAY = 3_600_000, 86_400_000
@@ -196,3 +198,27 @@ def test_a_capture_tools_snapshot_sends_no_alerts(embedded, tmp_path):
     assert stream(job, embedded, log, processes=1)["alerts"] == 1
     with open_store(embedded) as store:
         assert not store.scan("alerts", b"", None, 1)
+
+
+def test_times_as_people_write_them():
+    for text in (
+        *("2026-07-17 14:05", "2026/07/17 14:05", "17 Jul 2026 14:05", "July 17, 2026 14:05:00"),
+        *("2026-07-17 14:05:00 UTC", "2026-07-17T16:05+02:00", " 1784297100000 "),
+    ):
+        assert time_text(parse_time(text)) == "2026-07-17T14:05:00Z", text
+    assert parse_time("17 Jul 2026") == parse_time("2026-07-17") == parse_time("2026-07-17 0:00")
+    assert parse_time("9:30") - parse_time("yesterday 9:30") == 86_400_000
+    assert 0 <= now_ms() - 7_200_000 - parse_time("2h ago") + 1000 < 5000
+    for text in (
+        "",
+        "07/08/2026",
+        "soon",
+        "25:00",
+        "2026-13-01",
+        "2h",
+        "20261230",
+        "1784297100",
+        "9" * 5000,
+    ):
+        with pytest.raises(InputError, match="is not a time"):
+            parse_time(text)

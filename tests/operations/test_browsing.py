@@ -27,6 +27,7 @@ SECONDS = {
     "a": range(300),
     "a|b": range(0, 400, 3),
     "ab": [5],
+    "": [3],
     "b": [*range(70), 90_000],
     "茶": [7],
 }
@@ -58,7 +59,7 @@ def test_a_search_gives_each_row_once_whatever_its_salt(door):
     service, rows = door
     reader = TableReader(service, service.state.job.tables["per_ip"])
     found = all_pages(lambda cursor: reader.search("a", cursor, 40))
-    assert sorted(map(str, found)) == sorted(str(r) for r in rows["per_ip"] if r["ip"][0] == "a")
+    assert sorted(map(str, found)) == sorted(str(r) for r in rows["per_ip"] if r["ip"][:1] == "a")
     [row], _ = reader.search("a|14 Nov 2023 22:13:25", None, 40)
     assert (row["ip"], row["end_ms"]) == ("a", START + 5000)
 

@@ -9,7 +9,6 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import (
-    CONTROL,
     MARKUP,
     PHONE,
     browsing,
@@ -21,6 +20,7 @@ from tests.support.browser import (
 )
 from tests.support.helpers import (
     CATALOG,
+    CONTROL,
     ROOT,
     append,
     catalog_with,
@@ -228,7 +228,10 @@ def test_one_address_among_forty_by_keyboard_alone(page, embedded, tmp_path):
         press("Browse")
         press("trend")
         see(page, "The latest window of each key", "variable")
-        page.locator("[name=starts]").focus()
+        submit(page, "Search", starts="10.0.0.3")
+        expect(page.locator("tbody tr")).to_have_count(11)
+        expect(page.locator("tbody tr").first.locator("code")).to_have_text("10.0.0.3")
+        page.locator("[name=starts]").select_text()
         page.keyboard.type("10.0.0.37\n")
         expect(page.locator("tbody tr")).to_have_count(1)
         expect(page.locator("tbody")).to_contain_text("2023-11-14 22:35:00 UTC")

@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from tests.support.helpers import (
+    CONTROL,
     ROOT,
     append,
     copying,
@@ -22,13 +23,14 @@ from tests.support.helpers import (
 )
 from tests.support.messages import change
 from tidemill import Worker, load_job
-from tidemill.model.errors import InputError, TidemillError
-from tidemill.model.times import now_ms, parse_time, time_text
+from tidemill.model.errors import TidemillError
+from tidemill.model.times import now_ms
 from tidemill.operations import control
+from tidemill.state.layout import HEARTBEAT
 from tidemill.state.state import State
+from tidemill.state.values import Heartbeat
 
 TRAFFIC = ROOT / "jobs" / "traffic"
-CONTROL = "a token of sixteen or more"
 
 
 def changed(id):
@@ -55,6 +57,7 @@ def test_a_pause_outlasts_a_restart_and_is_never_healthy(copy, embedded):
         append(log, [changed(2)])
         eventually(lambda: states() == ["paused"])
         assert "run `tidemill resume`" in run("status", *site, status=1).stderr
+        assert "stop it first" in run("drop", *site, "--yes", status=1).stderr
         assert "1 worker stopped" in run("stop", *site).stderr
         assert first.wait(30) == 0
     with running("stream", *site, "--input", log):
@@ -142,15 +145,30 @@ def test_control_needs_its_flag_its_own_token_and_this_site(embedded, tmp_path):
         assert ask("/control", headers=bearer(CONTROL)).json() == {"named": {}, "runs": []}
 
 
-def test_times_as_people_write_them():
-    for text in (
-        *("2026-07-17 14:05", "2026/07/17 14:05", "17 Jul 2026 14:05", "July 17, 2026 14:05:00"),
-        *("2026-07-17 14:05:00 UTC", "2026-07-17T16:05+02:00", " 1784297100000 "),
-    ):
-        assert time_text(parse_time(text)) == "2026-07-17T14:05:00Z", text
-    assert parse_time("17 Jul 2026") == parse_time("2026-07-17") == parse_time("2026-07-17 0:00")
-    assert parse_time("9:30") - parse_time("yesterday 9:30") == 86_400_000
-    assert 0 <= now_ms() - 7_200_000 - parse_time("2h ago") + 1000 < 5000
-    for text in "", "07/08/2026", "soon", "25:00", "2026-13-01", "2h", "9" * 5000:
-        with pytest.raises(InputError, match="is not a time"):
-            parse_time(text)
+@pytest.mark.parametrize("ended", ["", "stopped", "a bad record", "finished"])
+def test_a_dump_holds_the_alerts_that_a_stream_had_yet_to_raise(ended, store, embedded, tmp_path):
+    """The stream has the good requests of `acquitted`, which the dump's archive lacks."""
+    state, now = State(load_job(TRAFFIC), store), now_ms() // 60_000 * 60_000
+
+    def requests(ip, ago_ms, status=500, count=10):
+        known = {"ip": ip, "user": None, "status": status, "time": now - ago_ms}
+        return [known | {"id": f"{ip}{status}{n}", "arrived": now - ago_ms} for n in range(count)]
+
+    state.join()
+    earlier = Heartbeat(input="feed", seen=now_ms(), ended=ended, fired_until=now - 3_600_000)
+    state.save(HEARTBEAT, {HEARTBEAT.join(earlier.id): earlier})
+    archive = write(tmp_path / "archive") / "request.jsonl"
+    append(archive, requests("before", 7_200_000) + requests("since", 1_800_000))
+    append(archive, requests("acquitted", 1_800_000))
+    full(TRAFFIC, embedded, archive.parent, processes=1)
+    assert len(table(TRAFFIC, embedded, "failing")) == 3
+
+    with Worker(state.job, store) as worker:
+        for each in requests("acquitted", 1_800_000, 200, count=50):
+            worker.emit("request", each)
+    sent = [
+        json.loads(cells[b"key"])
+        for cells in store.scan("traffic_alerts", b"", None, 9).values()
+        if cells[b"rule"] == b"failing"
+    ]
+    assert sent == ([] if ended == "finished" else [{"ip": "since"}])

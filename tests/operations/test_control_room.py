@@ -11,8 +11,9 @@ from contextlib import closing
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import CONTROL, MARKUP, act, browsing, card, downloaded, go, see, submit
+from tests.support.browser import MARKUP, act, browsing, card, downloaded, go, see, submit
 from tests.support.helpers import (
+    CONTROL,
     append,
     eventually,
     run,
@@ -53,7 +54,8 @@ class Door:
         visits = [
             self._visit(f"10.0.0.{n}", past + 2000 * n) for n in range(1, 11) for _ in range(n)
         ]
-        append(write(folder / "archive") / "visit.jsonl", visits)
+        self.archive = write(folder / "archive") / "visit.jsonl"
+        append(self.archive, visits)
         streams = {"live": {"input": self.topic.url, "error_budget": 10}}
         named = {"streams": streams, "dumps": {"nightly": {"input": str(folder / "archive")}}}
         self.conf = write(folder, site_yaml=json.dumps(named | {"store": location})) / "site.yaml"
@@ -122,7 +124,7 @@ def _pause_and_resume(page, door, sent):
     assert "still running" in act(page, "Start live", "failed")
     act(page, "Pause")
     door.knock("while paused")
-    see(page, "paused the stream", "run-paused")
+    see(page, "run tidemill resume", "run-paused")
     expect(card(page, "Streams").locator("td .pill")).to_have_text("paused")
     time.sleep(4)
     assert "while paused" not in door.alerted()
@@ -233,15 +235,29 @@ def _edit(page, door, sent):
 
 def _verify_rebuild_and_stop(page, door):
     go(page, "Run")
-    with open_store(door.location) as store:
-        [row] = store.scan("busy", b"", None, 1)
-        store.replace("busy", {row: {}}, store.ticket("door.state"))
+
+    def spoil():
+        with open_store(door.location) as store:
+            [row] = store.scan("busy", b"", None, 1)
+            store.replace("busy", {row: {}}, store.ticket("door.state"))
+
+    before = door.alerted()
+    spoil()
     assert "1 row is wrong" in act(page, "Verify", "failed")
     see(page, "the last verify found wrong rows", "run-wrong")
     act(page, "Rebuild")
+    assert door.alerted() == before
+    spoil()
     page.get_by_label("Wrong rows").select_option("repair")
-    assert "0 rows are wrong" in act(page, "Verify")
-    assert "0 dumps stopped" in act(page, "Stop the dump")
+    assert "0 rows are wrong now" in act(page, "Verify")
+    assert door.alerted() == before
+
+    with door.archive.open("a") as file:  # so that there is time to stop it
+        file.write(door.archive.read_text() * 20_000)
+    act(page, "Start nightly", "running")
+    expect(card(page, "Dumps").locator(".pill")).to_have_text("running")
+    assert "1 dump stopped" in act(page, "Stop the dump")
+    expect(card(page, "Dumps").locator(".pill")).to_have_text("stopped")
     assert "1 worker stopped" in act(page, "Stop streams")
     expect(page.locator("summary", has_text="start live").locator(".pill")).to_have_text("done")
     see(page, "stopped", "run")

@@ -117,10 +117,14 @@ def test_files_that_lack_an_edit_do_not_replace_it(tmp_path, store, embedded):
             attempt()
     assert [ip for ip, _ in table(door.job, embedded, "busy")] == ["b", "c"]
 
-    door.apply(editing.patch(door.state))
-    write(door.job, job_yaml=(door.job / "job.yaml").read_text().replace("> 1}", "> 1}  # ours"))
-    full(door.job, embedded, archive, processes=1)
+    rebuild(
+        publish.restored(State(load_job(later), store), editing.running(door.state).id), embedded
+    )
+    door.apply(editing.patch(door.state))  # the store's own copy of the files has not settled it
+    with driver(door.job, embedded) as each:
+        deploy.deploy(each, None, Flags())
     assert editing.patch(door.state) == ""
+    rebuild(later, embedded)
 
 
 def test_edits_add_up_outlast_the_kept_versions_and_can_be_given_up(door, monkeypatch):
@@ -137,3 +141,11 @@ def test_edits_add_up_outlast_the_kept_versions_and_can_be_given_up(door, monkey
     assert "+  busy: {when: per_ip.hits > 3}" in editing.patch(door.state)
     assert editing.forget(door.state) == ["rules.busy", "variables.per_ip"]
     publish.publish(original, Tuning())
+
+
+def test_an_edit_back_to_the_original_is_kept_from_files_that_took_the_first(door):
+    publish.publish(door.edited("> 2", "> 3"), Tuning())
+    door.apply(editing.patch(door.state))
+    publish.publish(door.edited("> 3", "> 2"), Tuning())
+    with pytest.raises(TidemillError, match="edits that these files lack"):
+        publish.publish(State(load_job(door.job), door.store), Tuning())

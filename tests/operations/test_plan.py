@@ -9,6 +9,7 @@ import pytest
 from tests.simulation.world import FEATURES, SIZES, Shop, Version
 from tests.support.changing import Site
 from tests.support.helpers import driver, full, run, write
+from tests.support.receivers import sending_copy
 from tests.support.shop import write_lines
 from tidemill import open_store
 from tidemill.model.times import now_ms
@@ -132,3 +133,11 @@ def test_it_shows_the_alerts_that_a_rule_would_have_raised(tmp_path, embedded):
     full(job, embedded, write_lines(write(tmp_path / "in") / "hit.jsonl", hits).parent)
     shown = run("plan", write(job, job_yaml=text.replace("> 2", "> 1")), "--store", embedded).stdout
     assert "busy: 1 alert; 1 would have been raised, 0 would not" in shown and "+ x|2000" in shown
+
+
+def test_it_says_which_receiver_has_a_field_under_its_old_type(embedded, tmp_path):
+    url = f"sqlite:///{tmp_path}/copy.db"
+    job = sending_copy(tmp_path / "job", {"id": "int", "zip": "int"}, db=url)
+    full(job, embedded, write(tmp_path / "rows", t_csv="id,zip\n1,150\n"), "log.1:4", processes=1)
+    sending_copy(job, {"id": "int", "zip": "str"}, db=url)
+    assert "zip as str to db, which has it as int" in run("plan", job, "--store", embedded).stdout

@@ -9,7 +9,6 @@ from pathlib import Path
 from playwright.sync_api import expect, sync_playwright
 
 MARKUP = """<img src=x onerror="document.title='taken'"><b>bold</b>"""
-CONTROL = "a token of sixteen or more"
 QUIET = "--disable-background-networking", "--disable-component-update", "--disable-sync"
 WIDE, PHONE = {"width": 1440, "height": 900}, {"width": 390, "height": 844}
 expect.set_options(timeout=40_000)

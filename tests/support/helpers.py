@@ -23,6 +23,7 @@ from tidemill.state.state import State
 
 ROOT = Path(__file__).parents[2]
 CATALOG = ROOT / "jobs" / "catalog"
+CONTROL = "a token of sixteen or more"
 TIDEMILL = sys.executable, "-m", "tidemill"
 
 

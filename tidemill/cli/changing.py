@@ -152,12 +152,12 @@ def edits(
 ) -> None:
     """Print the edits of the console as a patch, for `patch -p1` in the job's folder."""
     with by_name(job, conf, store) as state:
-        if not editing.running(state).edits:
+        if not editing.running(state).base:
             typer.echo("the store's version has no edits", err=True)
         elif forget:
             with recording.recorded(state, "edits --forget"):
                 names = ", ".join(editing.forget(state))
-            typer.echo(f"the next version may replace {names}", err=True)
+            typer.echo(f"the next version may replace {names or 'the comments'}", err=True)
         else:
             sys.stdout.buffer.write(editing.patch(state).encode())
 
@@ -172,4 +172,6 @@ def history(job: JobPath, conf: Conf = None, store: Store = None, json: Json = F
 def _deploy(inputs: list[str] | None, flags: Flags, driver: Driver) -> Counter[str]:
     counts = deploying.deploy(driver, inputs, flags)
     typer.echo(f"version {revisions.id_of(driver.state.job)} is live", err=True)
+    for worker in publish.failed_since(driver.state, 0):
+        typer.echo(f"the stream of {worker.input} has failed before: start it again", err=True)
     return counts

@@ -30,7 +30,6 @@ from tidemill.runtime import passes
 from tidemill.runtime.driver import Driver, absolute
 from tidemill.runtime.naming import named
 from tidemill.runtime.profile import Profile
-from tidemill.state import dumps
 from tidemill.state.state import State
 
 
@@ -50,7 +49,11 @@ def start(
         run = known[name]
         inputs = list(map(expand, run.input))
         with profile.store(store) as opened:
-            _check_idle(State(loaded, opened), run, inputs)
+            if isinstance(run, NamedDump):
+                control.check_no_dump(State(loaded, opened))
+            else:
+                names = {Input(absolute(location)).name for _, location in named(loaded, inputs)}
+                control.check_unread(State(loaded, opened), names or {""})
         driven = partial(drive, job=loaded, on=run.on, conf=conf, location=store)
         if isinstance(run, NamedDump):
             flags = passes.Flags(run.as_of, only=run.only, changed=run.changed)
@@ -65,18 +68,6 @@ def start(
 def _follow(name: str, run: NamedStream, inputs: list[str], driver: Driver) -> Counter[str]:
     with recorded(driver.state, "start", name):
         return driver.stream(inputs, run.format, False, list(map(expand, run.audit)), run.mend)
-
-
-def _check_idle(state: State, run: NamedStream | NamedDump, inputs: list[str]) -> None:
-    """Two people may press the same button."""
-    if isinstance(run, NamedDump):
-        for note in (note for note in dumps.notes(state) if note.is_running):
-            raise TidemillError(f"a {note.command} is running: let it end, or stop it")
-        return
-    ours = {Input(absolute(location)).name for _, location in named(state.job, inputs)} or {""}
-    for worker in (worker for worker in control.readers(state) if worker.input in ours):
-        how = "is paused: resume it" if worker.is_paused else "follows this input already"
-        raise TidemillError(f"worker {worker.id} on {worker.host} {how}")
 
 
 def pause(job: JobPath, conf: Conf = None, store: Store = None) -> None:
@@ -102,7 +93,10 @@ def stop(
     """End the job's streams, on whichever machine, as SIGTERM does."""
     with by_name(job, conf, store) as state, recorded(state, "stop" + " --dump" * dump):
         count = control.stop_dumps(state) if dump else control.stop_streams(state)
-        print(counted(count, "dump(s) stopped" if dump else "worker(s) stopped"), file=sys.stderr)
+    done = (
+        "dump(s) stopped, and any other long command is asked to" if dump else "worker(s) stopped"
+    )
+    print(counted(count, done), file=sys.stderr)
 
 
 def silence(

@@ -15,6 +15,7 @@ from tidemill.cli.shared import (
     AllowDeletes,
     AllowGap,
     AsOf,
+    BasedOn,
     Conf,
     JobPath,
     On,
@@ -65,6 +66,7 @@ def verify(
         bool, typer.Option("--json", help="Print every wrong row as JSON, and a summary on stderr.")
     ] = False,
     scratch: Scratch = None,
+    based_on: BasedOn = "",
     on: On = "local",
     conf: Conf = None,
     store: Store = None,
@@ -87,7 +89,7 @@ def verify(
         return kind(driver, input, as_of, scratch, sample, repair).run(report)
 
     with summary("verify", json, sys.stderr) as found:
-        found["counts"] = counts = drive("verify", job, on, conf, store, run)
+        found["counts"] = counts = drive("verify", job, on, conf, store, run, based_on=based_on)
         if left := counts["wrong"] - counts["repaired"]:
             hint = ": a step or a receiver refuses them, or a cell is dated in the future" * repair
             if input and not (repair or as_of):

@@ -71,6 +71,7 @@ Budget = Annotated[
 ]
 
 
+WITHOUT_FIGURES = "plan", "deploy", "rollback"
 RECORDED = "full", "rebuild", "deploy", "rollback", "backfill", "erase", "purge", "verify"
 
 
@@ -105,9 +106,9 @@ def drive(
         counts = action(Driver(state, container, profile.conf, stop, watch))
         figures.update(terminal.figures(counts))
     seconds = time.monotonic() - started
-    print(
-        f"{command} of {job.name}: {terminal.describe(counts)} in {seconds:.1f} s", file=sys.stderr
-    )
+    # A plan, or a deploy that only switches the workers, has no figures and yet has news.
+    what = terminal.describe(counts, "done" if command in WITHOUT_FIGURES else "nothing new")
+    print(f"{command} of {job.name}: {what} in {seconds:.1f} s", file=sys.stderr)
     return counts
 
 

@@ -54,13 +54,13 @@ LISTS = {"ignored:": "undeclared column(s) ignored", "other:": "other table(s) i
 LISTS["absent:"] = "field(s) left out, and so null"
 
 
-def describe(counts: Counter[str]) -> str:
+def describe(counts: Counter[str], if_none: str = "nothing new") -> str:
     figures = [counted(counts[name], label) for name, label in LABELS.items() if counts[name]]
     for start, label in LISTS.items():
         if names := sorted(n.removeprefix(start) for n in counts if n.startswith(start)):
             some = ", ".join(names[:3]) + ", ..." * (len(names) > 3)
             figures.append(f"{counted(len(names), label)} ({some})")
-    return ", ".join(figures) or "nothing new"
+    return ", ".join(figures) or if_none
 
 
 def figures(counts: Mapping[str, int]) -> dict[str, int]:

@@ -31,6 +31,7 @@ SPELLING = "opensearch://HOST:PORT/INDEX, or opensearch+https://USER:${PASSWORD}
 FIELD_TYPES = {int: "long", float: "double", Decimal: "double", bool: "boolean", bytes: "binary"}
 FIELD_TYPES |= {date: "date", datetime: "date"}
 TEXT = {"type": "text", "fields": {"keyword": {"type": "keyword", "ignore_above": 256}}}
+UNFIT = "mapper_parsing_exception", "document_parsing_exception"
 RETRYABLE = 404, 408, 409, 429
 
 _encode = msgspec.json.encode
@@ -142,6 +143,8 @@ class SearchIndex(Sink):
                 if outcome["status"] != 400 or _is_about_the_index(error):
                     raise _failure(outcome["status"], error)
                 rejected[id] = _reason(error)
+                if error.get("type") in UNFIT:
+                    rejected[id] += ". If the field has a new type, name a new index in the `url`"
         return rejected
 
     def _call(self, method: str, path: str, body: bytes | None = None, unless: int = 0) -> Any:

@@ -25,7 +25,8 @@ from tidemill.state.state import State
 from tidemill.state.values import KeyRange
 
 FIRST_PAGE_ROWS, MAX_PAGE_ROWS, PAGE_BYTES = 8, 5000, 8 << 20
-ANOTHER_DUMP = "run `tidemill full`, and the stream will go on from its snapshot"
+ANOTHER_DUMP = "run `tidemill full`, and then start the stream again"
+IF_RENAMED = "If it was renamed, give the source `from: {{{0}: [NEW_NAME, {0}]}}`"
 
 
 class Column(NamedTuple):
@@ -299,7 +300,8 @@ class Database(Source, ABC):
     def _check_table(self, source: SourceSchema, table: Relation) -> None:
         for field, kind in source.types.items():
             if not (column := table.columns.get(field.lower())):
-                raise InputError(unknown(f"column in {table.shard}", field, table.columns))
+                problem = unknown(f"column in {table.shard}", field, table.columns)
+                raise InputError(f"{problem}\n{IF_RENAMED.format(field)}")
             try:
                 self.reader(column, kind)
             except ValueError as error:

@@ -18,13 +18,11 @@ from tidemill.model.job import Absence, Chain, Formula, Log, Node, Rule, Window
 from tidemill.model.limits import MAX_GROUP_KEY_BYTES, MAX_PERIODS
 from tidemill.model.periods import Periods
 from tidemill.model.records import Key, Record
-from tidemill.model.schemas import Expiry, SourceSchema, Table
+from tidemill.model.schemas import ALERT_ID, END, Expiry, SourceSchema, Table
 from tidemill.model.spec import AbsenceSpec, FormulaSpec, RuleSpec, WindowSpec
 from tidemill.model.times import END_OF_TIME, span_text, to_ms
 from tidemill.model.types import TYPES, Type
 from tidemill.model.wiring import Read
-
-END, ALERT_ID = "end_ms", "alert_id"
 
 
 class Variables:

@@ -19,6 +19,8 @@ from tidemill.model.types import TYPES, Moments, Type, parse_type
 
 EVENT_ID = "event_id"
 """The field that an event with no `id` of its own gets: a hash of its content."""
+END, ALERT_ID = "end_ms", "alert_id"
+"""The field of a window's end, in a variable or a rule, and that of an alert's id."""
 ENTRIES = "entries"
 """The field of a `newest` or `top` table that lists a key's records."""
 SINCE = "(since)"

@@ -39,7 +39,7 @@ def parse_time(text: str) -> int:
     """Read a moment as a person types it. It is in UTC, unless it gives an offset."""
     words, now = " ".join(text.replace(",", " ").split()), now_ms()
     with suppress(ValueError, OverflowError):
-        if words.isdecimal():
+        if words.isdecimal() and 10**11 <= int(words) <= END_OF_TIME:  # fewer digits are no ms
             return int(words)
         if words.lower() == "now":
             return now

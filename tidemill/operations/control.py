@@ -2,15 +2,15 @@
 
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import msgspec
 from msgspec.structs import replace
 
-from tidemill.jobfile.variables import END
 from tidemill.model.errors import TidemillError, unknown
 from tidemill.model.job import Job
 from tidemill.model.records import Key
+from tidemill.model.schemas import END
 from tidemill.model.times import now_ms
 from tidemill.operations import history
 from tidemill.state import dumps, silences
@@ -20,11 +20,28 @@ from tidemill.state.state import State
 from tidemill.state.values import Heartbeat, Pause, Silence
 
 WAIT_S, LOOK_S = 60, 1
+SILENT_S = 3
+"""A worker that has not beaten for this long has probably been killed."""
 
 
 def readers(state: State) -> list[Heartbeat]:
     """Return the workers that are running or paused."""
-    return [e for e in heartbeats(state) if e.id != DUMP and (e.is_alive or e.is_paused)]
+    return [each for each in heartbeats(state) if each.id != DUMP and each.is_beating]
+
+
+def check_no_dump(state: State) -> None:
+    """For `start`, as the next one is: two people may press the same button."""
+    for note in (note for note in dumps.notes(state) if note.is_running):
+        raise TidemillError(f"a {note.command} is running: let it end, or stop it")
+
+
+def check_unread(state: State, inputs: Collection[str]) -> None:
+    """A killed worker counts as alive for a while, and must not hold a restart up."""
+    if seen := {worker.id: worker.seen for worker in readers(state) if worker.input in inputs}:
+        time.sleep(SILENT_S)
+    for worker in (each for each in readers(state) if each.seen > seen.get(each.id, each.seen)):
+        how = "is paused: resume it" if worker.is_paused else "follows this input already"
+        raise TidemillError(f"worker {worker.id} on {worker.host} {how}")
 
 
 def pause(state: State) -> int:
@@ -52,6 +69,7 @@ def stop_streams(state: State) -> int:
 
 
 def stop_dumps(state: State) -> int:
+    """Return how many there were. Other long commands stop too, but leave no sign to wait for."""
     runs = {note.run for note in dumps.notes(state) if note.is_running}
     state.note(STOP_DUMPS, uuid.uuid4().hex)
     deadline = time.monotonic() + WAIT_S
@@ -83,7 +101,9 @@ def silence(state: State, rule: str, values: Sequence[str], span_ms: int) -> Sil
     decoded = key.decode(key.require(values)) if values else ()
     # As an alert has them, once it has been through the outbox.
     named = msgspec.json.decode(msgspec.json.encode(dict(zip(key.fields, decoded, strict=False))))
-    earlier = [each for each in silences.current(state) if (each.rule, each.key) == (rule, named)]
+    # By their values, since an edit may have given the rule's key other fields.
+    same = (each for each in silences.current(state) if [*each.key.values()] == [*named.values()])
+    earlier = [each for each in same if each.rule == rule]
     if not (span_ms or earlier):
         raise TidemillError(f"{rule} has no such silence: `tidemill status` lists them")
     for each in earlier:

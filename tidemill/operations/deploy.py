@@ -58,7 +58,7 @@ def _take_live(driver: Driver, inputs: Given, flags: passes.Flags) -> Counter[st
         which = "every source" if needs_all else ", ".join(needed.needs.sources)
         raise NeedsDump(f"the store does not hold {lacking}: give --input, a snapshot of {which}")
     if not (needs_all or needed.parts or before.unfinished or releases.lacking(before, state.ours)):
-        if needed.is_new:
+        if needed.is_new or before.revisions[0].base:  # these files may have gained its edits
             publish.publish(state, driver.tuning, restores=bool(flags.rolls_back))
         return sending.settle(driver)
     with publish.rehearsal(state, driver.tuning) as followed:

@@ -139,7 +139,7 @@ class Draft:
 def patch(state: State) -> str:
     """Return the edits that the job's repository lacks. Empty if there are none."""
     revision = running(state)
-    return Draft(state, revision.id).patch(revision.base) if revision.edits else ""
+    return Draft(state, revision.id).patch(revision.base) if revision.base else ""
 
 
 def forget(state: State) -> list[str]:

@@ -15,16 +15,16 @@ from tidemill.core.events import rules, windows
 from tidemill.core.events.absence import due
 from tidemill.core.folds import FoldRunner
 from tidemill.core.trace import Tracer, plain
-from tidemill.jobfile.variables import ALERT_ID, END
 from tidemill.model.caveats import is_unfollowed
 from tidemill.model.errors import StepError
 from tidemill.model.folds import Fold
 from tidemill.model.job import Formula, Node, Rule, Window
 from tidemill.model.records import Record, pack
-from tidemill.model.schemas import Table
+from tidemill.model.schemas import ALERT_ID, END, Table
 from tidemill.model.settings import Tuning
 from tidemill.model.times import END_OF_TIME, key_time, now_ms, parse_time, time_text, to_ms
-from tidemill.operations.evidence import Recording, SourceRow, letter_caveats, source_rows
+from tidemill.operations.evidence import Recording, SourceRow, source_rows
+from tidemill.operations.letter_caveats import letter_caveats
 from tidemill.state.fanouts import pending
 from tidemill.state.folds import Ledger
 from tidemill.state.layout import FOLD_EVENTS, MEMBER, PLACED, SUMMARY
@@ -63,7 +63,7 @@ class Explanation(msgspec.Struct):
 
 def explain(state: State, name: str, values: Sequence[Any]) -> Explanation:
     table = state.job.table(name)
-    key = table.key.require(with_times_read(table, values))
+    key = table.key.require(_with_end_parsed(table, values))
     context = Context(state.job, store := Recording(state.store), Tuning())
     with closing(Builder(context)) as builder:
         working = _Working(builder, store, table, key)
@@ -81,11 +81,12 @@ def explain(state: State, name: str, values: Sequence[Any]) -> Explanation:
     return found
 
 
-def with_times_read(table: Table, values: Sequence[Any]) -> list[Any]:
+def _with_end_parsed(table: Table, values: Sequence[Any]) -> list[Any]:
     """A window's end may be given as a person writes a time."""
     read = list(values)
     if table.key.fields[-1] == END and len(read) == len(table.key.fields):
-        read[-1] = parse_time(read[-1]) if isinstance(read[-1], str) else read[-1]
+        is_words = isinstance(read[-1], str) and not read[-1].strip().lstrip("-").isdecimal()
+        read[-1] = parse_time(read[-1]) if is_words else read[-1]
     return read
 
 

@@ -18,6 +18,8 @@ from tidemill.core.meter import labelled
 from tidemill.model.change import AFTER_EVERY_RUN
 from tidemill.model.errors import NeedsDump, TidemillError
 from tidemill.model.job import WINDOWS
+from tidemill.model.schemas import Table
+from tidemill.model.types import parse_type
 from tidemill.operations.deploy import Course, course
 from tidemill.operations.scratch import ScratchRun, copy_mirrors, load_apart, open_scratch
 from tidemill.runtime import revisions
@@ -233,6 +235,18 @@ class Planning:
                 yield f"rebuild {what} from {root}: {self._size(root)}"
         fills = self.driver.state.release().fills
         yield from (f"fill the receiver {n}" for n, r in job.routes.items() if r.id not in fills)
+        for name, route in ((n, r) for n, r in job.routes.items() if r.id in fills):
+            yield from self._retyped(name, route.table)
+
+    def _retyped(self, receiver: str, table: Table) -> Iterator[str]:
+        shape = self.driver.state.release().shapes.get(table.name)
+        for name, kind in (table.entry or table).types.items():
+            before = shape.fields.get(name) if shape else None
+            if before and parse_type(before).python is not kind.python:
+                yield (
+                    f"send {name} as {kind.name} to {receiver}, which has it as {before}. An index "
+                    "or a SQL table may reject that, so name a new one"
+                )
 
     def _size(self, source: str) -> str:
         state, start, read = self.driver.state, MIRROR.join(source), labelled(self.counts, "read")

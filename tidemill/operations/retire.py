@@ -104,7 +104,8 @@ def left_by_drop(state: State) -> Iterator[str]:
         if name.startswith(layout.SLOT.name):
             slot = value.decode()
             yield (
-                "PostgreSQL's publication, or its slot, which holds WAL until you run "
+                "PostgreSQL's publication (`\\dRp` in psql lists it), or its slot, which holds WAL "
+                "until you run "
                 f"SELECT pg_drop_replication_slot('{slot}')"
             )
     yield from (f"the queue {name}" for name in inventory.named(known, inventory.QUEUE))
@@ -113,7 +114,7 @@ def left_by_drop(state: State) -> Iterator[str]:
 
 
 def check_idle(state: State) -> None:
-    for each in (each for each in heartbeats(state) if each.is_alive):
+    for each in (each for each in heartbeats(state) if each.is_beating):
         raise TidemillError(f"{each.id} is alive, as pid {each.pid} on {each.host}: stop it first")
 
 

@@ -11,11 +11,10 @@ import msgspec
 
 from tidemill.connectors.files.parts import Part
 from tidemill.core.writer import Writer
-from tidemill.jobfile.variables import END
 from tidemill.model.change import Change
 from tidemill.model.errors import TidemillError
 from tidemill.model.job import Job, Log
-from tidemill.model.schemas import Table
+from tidemill.model.schemas import END, Table
 from tidemill.model.settings import Tuning
 from tidemill.model.times import END_OF_TIME, now_ms, to_ms
 from tidemill.runtime import passes

@@ -343,7 +343,7 @@ def _add_figures(status: Status, sources: Iterable[str], beating: list[Heartbeat
 
 def _work_problems(status: Status, max_lag_s: float) -> Iterable[str]:
     if pause := status.pause:
-        yield f"{pause.who} paused the stream at {time_text(pause.since)}: run `tidemill resume`"
+        yield f"paused at {time_text(pause.since)} by {pause.who}: run `tidemill resume`"
     for worker in status.workers:
         who = f"worker {worker.id} on {worker.host}"
         if worker.state in ("lost", "failed"):

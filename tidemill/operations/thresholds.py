@@ -66,7 +66,7 @@ def listed(state: State, name: str, limit: int) -> list[dict[str, Any]]:
     return list(islice(records(), limit))
 
 
-def coming(
+def future_record(
     state: State, name: str, values: Sequence[str], time: int, value: float | None
 ) -> Record:
     """Return a record for `write` that changes no past window, and replaces no other threshold."""

@@ -26,8 +26,8 @@ from tidemill.runtime.tasks.reading import DatabasePart
 from tidemill.runtime.tasks.sending import FillReplica
 from tidemill.runtime.tasks.task import Task
 from tidemill.state import dumps, fills, owners, releases
-from tidemill.state.heartbeat import DUMP, Reporter
-from tidemill.state.layout import OWNERS_TABLE
+from tidemill.state.heartbeat import DUMP, Reporter, fired_until, heartbeats
+from tidemill.state.layout import OWED_ALERTS, OWNERS_TABLE
 from tidemill.state.mirror import Mirror
 from tidemill.state.state import State
 from tidemill.state.values import EVERY_PART, DumpNote, Heartbeat, Release
@@ -64,7 +64,7 @@ class Dump:
         check_job(state, self.before, again)
         if not self.before:
             state.store.prepare([state.table, state.sets, OWNERS_TABLE, *state.job.tables])
-        if revisions.is_superseded(state) and not rolls_back:
+        if revisions.is_superseded(state) and not (rolls_back or state.job.based_on):
             log.warning("these are the files of an earlier version, which now replaces the store's")
         parts = command, state.job.logic, state.ours.holds, input
         signature = hashlib.sha256(msgspec.json.encode(parts)).hexdigest()
@@ -172,6 +172,8 @@ class Dump:
         reached = Watermarks(state).slowest_live() if self.before else None
         turn = self.before.turn if self.before else 0
         note = DumpNote(command, signature, state.ticket(), turn, now, min(now, reached or now))
+        if state.job.rules and (fired := fired_until(heartbeats(state))):
+            state.note(OWED_ALERTS, (fired, note.quiet_until))
         return replace(note, found=next(iter(self.before.revisions if self.before else ()), None))
 
     def _check_standing(self, release: Release | None) -> None:
@@ -238,7 +240,7 @@ def check_job(
     owners.check(state.job, state.store, before)
     if not again:
         revisions.check_not_rolled_back(state.job, stored)
-    if not (again or now):  # taking over checks it once more, in its one write
+    if not now and (state.job.based_on or not again):  # taking over checks it once more
         edits.check(state.job, stored)
 
 

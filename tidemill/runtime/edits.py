@@ -33,6 +33,11 @@ def changed(before: Mapping[str, str], after: Mapping[str, str]) -> dict[str, st
     return {n: after.get(n, REMOVED) for n in names if before.get(n) != after.get(n)}
 
 
+def is_from_the_repository(job: Job) -> bool:
+    """Files that were taken out of the store have a `based_on`, or were unpacked by a rollback."""
+    return not job.based_on and ".tidemill" not in job.path.parts
+
+
 def check(job: Job, release: Release) -> None:
     """Raise if these files would undo an edit, or were taken from a version that has gone."""
     check_based_on(release, job.based_on)

@@ -38,12 +38,16 @@ site.addsitedir(os.path.dirname(os.path.abspath(__file__)))  # reads the .pth fi
 Contents = dict[str, bytes]
 
 
+def logs_in(store: str) -> bool:
+    return "auth=kerberos" in store
+
+
 def pack(job: Job, store: str, extras: Iterable[str]) -> Path:
     """Return a zip that is named, and cached, by its content."""
     modules = job.imports - sys.stdlib_module_names - {"tidemill"}
     if entry := plugins.installed("store").get(store.partition("://")[0]):
         modules |= {entry.module.partition(".")[0]} - {"tidemill"}
-    extras = [*extras, *["kerberos"] * ("auth=kerberos" in store)]
+    extras = [*extras, *["kerberos"] * logs_in(store)]
     owners = metadata.packages_distributions()
     wanted = [Requirement(f"tidemill[{','.join({*extras, *_extras_of_outputs(job)})}]")]
     wanted += [Requirement(name) for module in modules for name in owners.get(module, ())]

@@ -60,7 +60,6 @@ def take_over(
     A revision of the same logic that came after the `dump` began stays in place.
     """
     id, copies = id_of(state.job), live_replicas(state, tuning)
-    known: list[Revision] = []
 
     def change(stored: Release) -> Release:
         if not (release := decide(stored)):
@@ -69,10 +68,12 @@ def take_over(
         save(state)
         for name in copies.keys() - stored.replicated:
             copies[name].invalidate()
-        known[:] = stored.revisions
+        known = list(stored.revisions)
         is_newer = known and dump and known[0] != dump.found
         if not (known and (known[0].id == id or (is_newer and stored.logic == release.logic))):
             known.insert(0, _next(state, id, stored, release))
+        elif known[0].id == id and edits.is_from_the_repository(state.job):
+            known[0] = Revision(id, known[0].since)  # which now has any edits
         left = {
             other: logic
             for other, logic in release.rolled_back.items()
@@ -81,11 +82,9 @@ def take_over(
         release = fills.owed_unless_in(release, state.job)
         return replace(release, revisions=known[:KEPT], replicated=list(copies), rolled_back=left)
 
-    release = state.update(change)
-    for dropped in known[KEPT:]:
-        forget(state, dropped.id)
-        if dropped.base:
-            forget(state, dropped.base)
+    before, release = _kept(state.release()), state.update(change)
+    for dropped in before - _kept(release) - {""}:
+        forget(state, dropped)
     return release
 
 
@@ -98,9 +97,10 @@ def _next(state: State, id: str, stored: Release, release: Release) -> Revision:
     edits.check(job, stored)
     if not (running and job.based_on):
         return Revision(id, now_ms())
-    base = running.base or running.id
-    edited = edits.changed(edits.definitions(path(state, base)), edits.definitions(job.path))
-    return Revision(id, now_ms(), edited, base if edited else "")
+    # One that is edited back stays listed, since the repository may have had the patch by now.
+    before, ours = edits.definitions(path(state, running.id)), edits.definitions(job.path)
+    edited = running.edits | edits.changed(before, ours)
+    return Revision(id, now_ms(), edited, running.base or running.id)
 
 
 def adopt(state: State, tuning: Tuning) -> None:

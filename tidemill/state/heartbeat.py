@@ -42,6 +42,15 @@ def peers(state: State) -> dict[str, Heartbeat]:
     return {each.id: each for each in alive if each.seen > now_ms() - TAKEOVER_MS}
 
 
+def fired_until(found: Iterable[Heartbeat]) -> int | None:
+    """Return how far the stream has judged the rules, or None if no stream owes any alerts."""
+    known = [each for each in found if each.fired_until]
+    if alive := [each.fired_until for each in known if each.is_alive]:
+        return min(alive)
+    last = max(known, key=lambda each: each.seen, default=None)
+    return last.fired_until if last and last.ended != "finished" else None
+
+
 def share(state: State, worker: str, shards: int, input: str | None = None) -> set[int]:
     """Return a worker's shards, when all the live ones, or all that read an input, divide them."""
 
@@ -57,7 +66,7 @@ def share(state: State, worker: str, shards: int, input: str | None = None) -> s
 
 def forget(state: State, found: Iterable[Heartbeat]) -> None:
     """Remove those that no longer beat."""
-    gone = (each for each in found if not (each.is_alive or each.is_paused))
+    gone = (each for each in found if not each.is_beating)
     if rows := {HEARTBEAT.join(each.id): [HEARTBEAT.cell.name] for each in gone}:
         state.delete(rows)
 

@@ -228,6 +228,8 @@ VERIFIED = Cell(b"verified", Verified)
 """The result of the last verify."""
 TRACING = Cell(b"trace", TraceRequest)
 """What `tidemill trace` asks for."""
+OWED_ALERTS = Cell(b"owed alerts", tuple[int, int])
+"""The span that the last dump has judged and the stream had yet to. Its alerts are held."""
 PAUSE = Cell(b"pause", Pause)
 """Set from `tidemill pause` until `tidemill resume`."""
 STOP_STREAMS, STOP_DUMPS = Cell(b"stop streams", str), Cell(b"stop dumps", str)

@@ -49,9 +49,9 @@ class RowCodec:
 
     def start(self, values: Sequence[Any]) -> bytes:
         """Return what the keys begin with whose first fields have these values."""
-        return self._spelled(values) + b"|"
+        return self._spelled(values, b"|")
 
-    def _spelled(self, values: Sequence[Any]) -> bytes:
+    def _spelled(self, values: Sequence[Any], ending: bytes = b"") -> bytes:
         types = self.table.key.types
         if len(types) == 1:
             text = types[0].to_text(values[0])
@@ -60,7 +60,7 @@ class RowCodec:
             text = b"|".join(part.replace(b"\\", b"\\\\").replace(b"|", b"\\|") for part in parts)
         if salt := self.table.salt:
             text = SALT % (zlib.crc32(types[0].to_text(values[0])) % salt) + text
-        if not 0 < len(text) <= MAX_KEY_BYTES:
+        if not 0 < len(text := text + ending) <= MAX_KEY_BYTES:
             raise InputError(f"a row key takes 1 to {MAX_KEY_BYTES} bytes, not {len(text)}")
         return text
 

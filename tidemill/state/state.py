@@ -142,6 +142,11 @@ class State:
     def check(self, stored: Release) -> None:
         """Raise unless this very job may write the store."""
         releases.check_mirrors(stored, self.ours)
+        if stored.logic != self.ours.logic and any(each.edits for each in stored.revisions[:1]):
+            raise TakenOver(
+                "the store's version has other logic, and edits from the console: apply the patch "
+                "that `tidemill edits JOB` prints, and `tidemill deploy` any change of your own"
+            )
         if stored.logic != self.ours.logic:
             raise TakenOver(
                 "the job's logic has changed: run `tidemill rebuild` first, or `tidemill deploy`"

@@ -34,7 +34,7 @@ class Revision(msgspec.Struct, frozen=True):
     digest, under a name such as `rules.failing`.
     """
     base: str = ""
-    """With `edits`: the last revision before it that had none. Its files are kept for the patch."""
+    """If it was edited: the last revision that was not. Those files are kept for the patch."""
 
 
 class LogMark(msgspec.Struct):
@@ -385,14 +385,20 @@ class Heartbeat(msgspec.Struct):
     """The ids of the routes whose outboxes this worker puts keys in."""
     audit_lag_s: float | None = None
     """If it audits its upstream, how long the oldest suspect row has awaited its verdict."""
-    waits: bool = False
+    fired_until: int = 0
+    """The watermark up to which it, or a worker before it, has judged the rules."""
+    awaits_resume: bool = False
     """It has stopped for a `Pause`, and beats on until that ends."""
     command: str = ""
     """A dump's."""
 
     @property
+    def is_beating(self) -> bool:
+        return self.is_alive or self.is_paused
+
+    @property
     def is_paused(self) -> bool:
-        return self.waits and self.seen > now_ms() - LOST_MS
+        return self.awaits_resume and self.seen > now_ms() - LOST_MS
 
     @property
     def is_alive(self) -> bool:
@@ -486,6 +492,14 @@ class Alert(msgspec.Struct, frozen=True):
     key: dict[str, Any]
     end_ms: int
     values: dict[str, Any]
+    held_until: int = 0
+    """Set if a dump raised it in a stream's place. It is sent once the stream has got this far."""
+    row: bytes = b""
+    """With that, its key in the rule's table. If the stream has removed it, it is not sent."""
+
+    def record(self) -> dict[str, Any]:
+        """Return it as a receiver gets it."""
+        return {name: getattr(self, name) for name in ("id", "rule", "key", "end_ms", "values")}
 
 
 class Item(msgspec.Struct, frozen=True, array_like=True, gc=False):

@@ -38,7 +38,7 @@ class Watermarks:
 
     def slowest_live(self) -> int | None:
         """Return the least time that a running or a paused stream has reached, if any."""
-        beating = {e.input for e in heartbeats(self._state) if e.is_alive or e.is_paused}
+        beating = {each.input for each in heartbeats(self._state) if each.is_beating}
         return min((m.time for m in self.marks() if m.time and m.input in beating), default=None)
 
     def slowest(self) -> Watermark | None:

@@ -116,7 +116,7 @@ class Sandbox:
         if not (route := self._job.routes.get(receiver)):
             alerts = dict(outbox.waiting(self._writer.state, receiver))
             self._writer.state.delete(self._writer.state.get(alerts))
-            return {alert.id: msgspec.structs.asdict(alert) for alert in alerts.values()}
+            return {alert.id: alert.record() for alert in alerts.values()}
         codec, before = RowCodec(route.table), self._sent.get(receiver, {})
         pages = self._store.pages(route.table.name)
         self._sent[receiver] = now = {row: cells for page in pages for row, cells in page.items()}

@@ -66,8 +66,10 @@ class Tables:
                     yield f"{shard} {meaning.partition(':')[0]}"
             for name in before[shard]["columns"].keys() & now[shard]["columns"].keys():
                 (number, kind), ours = before[shard]["columns"][name], now[shard]["columns"][name]
-                if number != ours[0] or not is_wider_type(kind, ours[1]):
-                    yield f"{shard}.{name} is new, or has changed from {kind} to {ours[1]}"
+                if number != ours[0]:
+                    yield f"{shard}.{name} has been replaced by a new column"
+                elif not is_wider_type(kind, ours[1]):
+                    yield f"{shard}.{name} has changed from {kind} to {ours[1]}"
 
     def _was_made_as_partition(self, leaf: str) -> bool:
         """Then it was empty, and published, from its first moment."""

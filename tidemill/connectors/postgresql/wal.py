@@ -17,7 +17,7 @@ from tidemill.connectors.postgresql.pgoutput import Message, Replication, Wanted
 from tidemill.connectors.postgresql.server import Server, may_pass
 from tidemill.connectors.postgresql.slot import Slot
 from tidemill.connectors.postgresql.tables import Member, Tables
-from tidemill.core.database import ANOTHER_DUMP
+from tidemill.core.database import ANOTHER_DUMP, IF_RENAMED
 from tidemill.core.feed import Batch, Feed
 from tidemill.formats.message import Op, RowChange
 from tidemill.model.errors import InputError, TidemillError
@@ -223,7 +223,9 @@ class WalFeed(Feed):
             lacking = readers.keys() - fields - source.options.defaults.keys()
             if lacking and self._reached >= loaded.position[1]:
                 raise InputError(
-                    f"the log lacks {member.table.shard}.{min(lacking)}: {ANOTHER_DUMP}"
+                    f"the log lacks {member.table.shard}.{min(lacking)}. "
+                    f"{IF_RENAMED.format(min(lacking))}, deploy, and start the stream again. "
+                    f"Otherwise {ANOTHER_DUMP}"
                 )
             self._relations[leaf].append((member, list(map(readers.get, fields))))
 

@@ -5,8 +5,8 @@ from collections import defaultdict
 
 from tidemill.core.context import Context
 from tidemill.core.output import Output, Staged
-from tidemill.jobfile.variables import END
 from tidemill.model.records import Record
+from tidemill.model.schemas import END
 from tidemill.model.times import now_ms
 from tidemill.state.layout import TIMER_CELL
 from tidemill.state.state import View

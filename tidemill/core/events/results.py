@@ -8,11 +8,11 @@ from collections.abc import Collection, Mapping
 import msgspec
 
 from tidemill.core.writer import Writer
-from tidemill.jobfile.variables import ALERT_ID
 from tidemill.model.errors import TidemillError
 from tidemill.model.job import Node, Rule
 from tidemill.model.limits import MAX_RECORD_BYTES
 from tidemill.model.records import Record, pack
+from tidemill.model.schemas import ALERT_ID
 from tidemill.state import recent
 from tidemill.state.claims import claim, claim_late
 from tidemill.state.layout import WINDOW

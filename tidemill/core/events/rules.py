@@ -1,6 +1,7 @@
 """Evaluate rules, and raise their alerts.
 
-An alert goes to the outbox before its table, so a crash between the two loses none.
+An alert goes to the outbox before its table, so a crash between the two loses none. One that a dump
+finds in the past goes only to the table, unless a stream had yet to get there.
 """
 
 import hashlib
@@ -8,7 +9,9 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from tidemill.core.context import Context
 from tidemill.core.events.absence import AbsenceOutput, due
@@ -18,15 +21,26 @@ from tidemill.core.lease import Lease
 from tidemill.core.lookups import Lookups, Overfull
 from tidemill.core.runner import Runner
 from tidemill.core.writer import Writer
-from tidemill.jobfile.variables import ALERT_ID, END
 from tidemill.model.job import Absence, Formula, Rule
 from tidemill.model.records import Record, pack
+from tidemill.model.schemas import ALERT_ID, END
 from tidemill.state import outbox, recent, thresholds
 from tidemill.state.cells import newest
-from tidemill.state.layout import MIRROR
+from tidemill.state.layout import MIRROR, OWED_ALERTS
 from tidemill.state.rows import RowCodec
+from tidemill.state.state import State
 from tidemill.state.values import Alert
 from tidemill.stores import Cells
+
+
+class New(NamedTuple):
+    """An alert that its table does not have yet."""
+
+    alert: Alert
+    row: bytes
+    final: int
+    """The watermark at which a stream would raise it."""
+    quiet_until: int
 
 
 def rule_results(
@@ -41,7 +55,7 @@ def rule_results(
     results = _hits(context, rule, shard, ends)
     hits: dict[bytes, list[int]] = defaultdict(list)
     alerted: dict[bytes, int] = {}
-    news, after = [], rule.periods.after
+    news, after, codec = [], rule.periods.after, RowCodec(context.job.tables[rule.name])
     for end, result in sorted(({e: stored[e] for e in stored if e < first} | results).items()):
         for key, record in result.items():
             hits[key].append(end)
@@ -49,15 +63,16 @@ def rule_results(
             is_cool = key not in alerted or after(alerted[key], options.cooldown) <= end
             if end >= first and recent >= options.hits and is_cool:
                 record[ALERT_ID] = alert_id(context, rule, key, end)
-                earlier = stored.get(end, {}).get(key, {})
-                is_loud = end + rule.lateness > quiet.get(end, min(quiet.values()))
-                if ALERT_ID not in earlier and is_loud:
+                if ALERT_ID not in stored.get(end, {}).get(key, {}):
                     named = dict(zip(rule.key.fields, rule.key.decode(key), strict=True))
-                    news.append(Alert(record[ALERT_ID], rule.name, named, end, record["values"]))
+                    alert = Alert(record[ALERT_ID], rule.name, named, end, record["values"])
+                    row = codec.key(pack((*named.values(), end)))
+                    quiet_until = quiet.get(end, min(quiet.values()))
+                    news.append(New(alert, row, end + rule.lateness, quiet_until))
             if ALERT_ID in record:
                 alerted[key] = end
     context.counts["alerts"] += sum(ALERT_ID in r for f in results.values() for r in f.values())
-    outbox.post(context.state, options.send, news)
+    _post(context.state, options.send, news)
     return results, [end for end in stored if end > last]
 
 
@@ -86,16 +101,29 @@ def fire_absence(writer: Writer, rule: Absence, quiet: Mapping[bytes, int], unti
         row: RowCodec(table).cells(each[1]) for row, each in found.items()
     }
     known = state.store.get(table.name, alerts)
-    news = [
-        Alert(record[ALERT_ID], rule.name, _without(record, (ALERT_ID, END)), record[END], {})
-        for row, (key, record) in found.items()
-        if row not in known and due(record[END]) + rule.lateness > quiet[key]
-    ]
+    news = []
+    for row, (key, record) in ((row, found[row]) for row in found if row not in known):
+        named = _without(record, (ALERT_ID, END))
+        alert = Alert(record[ALERT_ID], rule.name, named, record[END], {})
+        news.append(New(alert, row, due(record[END]) + rule.lateness, quiet[key]))
     writer.counts["alerts"] += len(alerts)
-    outbox.post(state, rule.options.send, news)
+    _post(state, rule.options.send, news)
     with lease.redo_if_lapsed(partial(writer.fanouts.add_roots, root.name, quiet)):
         writer.propagate(writer.write(table, alerts, lease.ticket))
     recent.note(state, table.name, {row: record[END] for row, (_, record) in found.items()})
+
+
+def _post(state: State, receivers: Collection[str], news: list[New]) -> None:
+    alerts = [each.alert for each in news if each.final > each.quiet_until]
+    if receivers and len(alerts) < len(news) and (owed := state.noted(OWED_ALERTS)):
+        # The stream will find these in the table, and so not post them. But it may have events
+        # that the dump lacks, so they are held until it has had its say.
+        alerts += (
+            replace(each.alert, held_until=each.final, row=each.row)
+            for each in news
+            if owed[0] < each.final <= min(owed[1], each.quiet_until)
+        )
+    outbox.post(state, receivers, alerts)
 
 
 def _hits(context: Context, rule: Rule, shard: int, ends: list[int]) -> dict[int, Result]:

@@ -2,13 +2,15 @@
 
 import threading
 import time
+from concurrent.futures import Future
 from itertools import islice
 from typing import NamedTuple
 
 import msgspec
+from cachetools import LRUCache
 
-from tidemill.jobfile.variables import END
 from tidemill.model.records import Record
+from tidemill.model.schemas import END
 from tidemill.model.times import now_ms
 from tidemill.operations.serve.service import Service
 from tidemill.operations.serve.tables import TableReader
@@ -16,7 +18,7 @@ from tidemill.runtime.threads import in_background
 from tidemill.state import recent
 from tidemill.state.rows import SALT, RowCodec
 
-MAX_LISTED, PAGE_ROWS = 200_000, 5000
+MAX_LISTED, PAGE_ROWS, LISTINGS_KEPT = 200_000, 5000, 16
 QUICK_S = 0.1
 """A list that takes no longer than this is made afresh for each request."""
 RESTS_PER_SCAN = 10
@@ -44,16 +46,16 @@ class Alerts:
 
     def __init__(self, service: Service) -> None:
         self._service, self._lock = service, threading.Lock()
-        self._listings: dict[str, Listing] = {}
-        self._scanning: set[str] = set()
+        self._listings: LRUCache[tuple[str, str], Listing] = LRUCache(LISTINGS_KEPT)
+        self._scanning: Future[Listing] | None = None
 
     def page(
         self, rule: str, starts: str, times: tuple[int, int], offset: int, limit: int
     ) -> AlertPage:
         state = self._service.reach()
-        table, listing = state.job.tables[rule], self._listing(rule)
+        table, listing = state.job.tables[rule], self._listing(rule, "")
         if starts and len(listing.ends) >= MAX_LISTED:
-            listing = self._scan(rule, starts)
+            listing = self._listing(rule, starts)
         newer = recent.ends(state, rule)
         gone = newer.keys() - state.store.get(rule, newer)
         prefix = TableReader(self._service, table).prefix(starts)
@@ -68,23 +70,21 @@ class Alerts:
         records = [codec.record(key, rows[key]) for key in keys if key in rows]
         return AlertPage(records, len(found), listing.time, len(listing.ends) < MAX_LISTED)
 
-    def _listing(self, rule: str) -> Listing:
-        known = self._listings.get(rule)
-        if not known or known.seconds < QUICK_S:
-            return self._renew(rule)
+    def _listing(self, rule: str, starts: str) -> Listing:
         with self._lock:
-            is_due = now_ms() > known.time + 1000 * RESTS_PER_SCAN * known.seconds
-            if is_due and rule not in self._scanning:
-                self._scanning.add(rule)
-                in_background(lambda: self._renew(rule))
-        return known
+            known = self._listings.get((rule, starts))
+            is_due = known and now_ms() > known.time + 1000 * RESTS_PER_SCAN * known.seconds
+            if known and known.seconds >= QUICK_S:
+                if is_due and (not self._scanning or self._scanning.done()):
+                    self._scanning = in_background(lambda: self._renew(rule, starts))
+                return known
+        return self._renew(rule, starts)
 
-    def _renew(self, rule: str) -> Listing:
-        try:
-            self._listings[rule] = listing = self._scan(rule, "")
-            return listing
-        finally:
-            self._scanning.discard(rule)
+    def _renew(self, rule: str, starts: str) -> Listing:
+        listing = self._scan(rule, starts)
+        with self._lock:
+            self._listings[rule, starts] = listing
+        return listing
 
     def _scan(self, rule: str, starts: str) -> Listing:
         state, started, began = self._service.reach(), time.monotonic(), now_ms()

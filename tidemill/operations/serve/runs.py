@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,8 @@ from tidemill.runtime.threads import in_background
 from tidemill.runtime.work import Files, unpack
 
 KEPT, MOST_AT_ONCE, TAIL_BYTES = 20, 8, 4000
+
+Process = subprocess.Popen[bytes]
 
 
 class Run(msgspec.Struct):
@@ -47,6 +49,7 @@ class Runs:
         self.named = profile.conf.runs(service.state.job.name)
         self._site = [f"--store={location}", *[f"--conf={profile.file}"] * bool(profile.file)]
         self._runs: list[Run] = []
+        self._processes: dict[int, Process] = {}
         self._count = 0
 
     def start(
@@ -56,10 +59,13 @@ class Runs:
         arguments: Sequence[str] = (),
         files: Files = (),
         input: bytes | None = None,
+        ends: Collection[str] = (),
     ) -> Run:
         """Run a command on these files, or else on the job's folder.
 
         `command` has its name and options. `input` becomes a file, and its last argument.
+        Afterwards the earlier runs with a title in `ends` get SIGTERM: one that was still starting
+        would not have seen a request to stop.
         """
         self._service.reach()
         if any("\0" in text for text in (*command, *arguments)):
@@ -78,7 +84,9 @@ class Runs:
             self._count += 1
             self._runs.insert(0, run := Run(self._count, title, str(folder / "log"), now_ms()))
             self._forget([each for each in self._runs[KEPT:] if each.ended])
-        in_background(lambda: _await(run, process))
+            self._processes[run.id] = process
+            others = [self._processes[each.id] for each in self._runs if each.title in ends]
+        in_background(lambda: _await(run, process, others))
         return run
 
     def listed(self) -> list[Run]:
@@ -94,10 +102,11 @@ class Runs:
     def _forget(self, runs: list[Run]) -> None:
         for run in runs:
             self._runs.remove(run)
+            del self._processes[run.id]
             shutil.rmtree(Path(run.log).parent, ignore_errors=True)
 
 
-def _spawn(words: list[str], folder: Path) -> "subprocess.Popen[bytes]":
+def _spawn(words: list[str], folder: Path) -> Process:
     ours = {name: v for name, v in os.environ.items() if name not in (VARIABLE, CONTROL_VARIABLE)}
     with (folder / "log").open("wb") as log, (folder / "printed").open("wb") as printed:
         return subprocess.Popen(
@@ -110,8 +119,10 @@ def _spawn(words: list[str], folder: Path) -> "subprocess.Popen[bytes]":
         )
 
 
-def _await(run: Run, process: "subprocess.Popen[bytes]") -> None:
+def _await(run: Run, process: Process, to_end: list[Process]) -> None:
     code = process.wait()
+    for each in to_end:
+        each.terminate()
     with suppress(OSError, IndexError, msgspec.DecodeError):  # only a plan that ended has one
         lines = Path(run.log).with_name("printed").read_bytes().splitlines()
         run.plan = msgspec.json.decode(lines[-1], type=dict).get("plan")

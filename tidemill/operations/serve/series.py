@@ -7,11 +7,11 @@ from itertools import islice, pairwise, takewhile
 
 import msgspec
 
-from tidemill.jobfile.variables import END
 from tidemill.model.errors import InputError
 from tidemill.model.expression import parse
 from tidemill.model.job import Job, Node, Rule
 from tidemill.model.records import Record
+from tidemill.model.schemas import END
 from tidemill.model.times import END_OF_TIME, now_ms
 from tidemill.operations.serve.service import Service
 from tidemill.operations.serve.tables import Page, TableReader, paged, resumed, values_of

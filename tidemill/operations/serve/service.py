@@ -11,7 +11,7 @@ import msgspec
 
 from tidemill import web
 from tidemill.jobfile.load import load_job, outline
-from tidemill.model.errors import StoreError, TidemillError
+from tidemill.model.errors import StoreError, TakenOver, TidemillError
 from tidemill.model.job import Job
 from tidemill.model.settings import Tuning, expand, without_secrets
 from tidemill.model.times import now_ms
@@ -83,11 +83,15 @@ class Service:
             return self._loaded[path]
 
     def files(self) -> tuple[Files, str]:
-        """Return those of the version that it follows, with its id if the store has it."""
+        """Return the store's version and its id, or none if commands must use the job's folder."""
         state = self.reach()
         if self.tuning.live and (known := revisions.history(state)):
             return revisions.files(state, known[0].id), known[0].id
-        return self._first[1], ""
+        if self.has_other_files():
+            raise TakenOver(
+                "the profile has `live: false`, and the job's files are not the store's"
+            )
+        return (), ""
 
     def has_other_files(self) -> bool:
         """Say if the job's folder, as it is now, differs from the version that wrote the rows."""

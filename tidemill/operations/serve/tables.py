@@ -11,10 +11,9 @@ from itertools import islice
 from typing import Any
 
 from tidemill.core.sink import replicas
-from tidemill.jobfile.variables import END
 from tidemill.model.errors import InputError, StoreError
 from tidemill.model.records import Key, Record
-from tidemill.model.schemas import ENTRIES, Table
+from tidemill.model.schemas import END, ENTRIES, Table
 from tidemill.model.times import END_OF_TIME, from_ms, parse_time, to_ms
 from tidemill.operations.serve.service import Service
 from tidemill.state.keys import after
@@ -144,7 +143,11 @@ def narrowed(
         raise InputError(
             f"{table.name} is not a `newest` table, so its rows have no entries by time"
         )
-    low = parse_time(since) if since else -END_OF_TIME
-    high = parse_time(until) if until else END_OF_TIME
+    low, high = _ms(since) if since else -END_OF_TIME, _ms(until) if until else END_OF_TIME
     entries = [each for each in record[ENTRIES] if low <= to_ms(each[table.time]) < high]
     return record | {ENTRIES: entries[:newest]}
+
+
+def _ms(text: str) -> int:
+    """An entry's time may be any number, and so may its bound."""
+    return int(text) if re.fullmatch(r"[0-9]{1,30}", text) else parse_time(text)

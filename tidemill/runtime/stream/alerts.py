@@ -5,12 +5,11 @@ import time
 from collections.abc import Collection, Iterable
 from functools import lru_cache
 
-import msgspec
-
 from tidemill.core.context import Context
 from tidemill.core.sink import Sink, Update, open_receiver
 from tidemill.model.settings import without_secrets
 from tidemill.state import silences
+from tidemill.state.heartbeat import fired_until, heartbeats
 from tidemill.state.layout import OUTBOX
 from tidemill.state.outbox import waiting
 from tidemill.state.values import Alert
@@ -35,7 +34,8 @@ class AlertSender:
         """For each alert that failed: its last pause, and when to try it again."""
         self._rest, self._rest_until = FIRST_PAUSE_S / 2, 0.0
         self._silences = lru_cache(1)(lambda second: silences.stored(self._state))
-        """Read once a second at most, and only while alerts wait."""
+        self._fired = lru_cache(1)(lambda second: fired_until(heartbeats(self._state)) or 0)
+        """Both are read once a second at most, and only while alerts wait."""
         self.trouble = ""
 
     def run(self, shards: Collection[int], end: int | None) -> Iterable[None]:
@@ -46,7 +46,11 @@ class AlertSender:
             if int(alert.id, 16) % state.job.shards not in shards:
                 continue
             pause, due = self._retries.get(row, (FIRST_PAUSE_S / 2, 0))
-            if silences.covers(self._silences(int(time.monotonic())), alert):
+            if not end and alert.held_until and alert.held_until > self._fired(_second()):
+                continue
+            if alert.row and not state.store.get(alert.rule, [alert.row]):
+                self._remove(row, "withdrawn")
+            elif silences.covers(self._silences(_second()), alert):
                 self._remove(row, "silenced")
             elif time.monotonic() < due:
                 is_clear = False
@@ -80,8 +84,12 @@ class AlertSender:
         """Return what went wrong, if anything."""
         try:
             self._sink = self._sink or open_receiver(self._spec, self._state, self._tuning)
-            record = msgspec.structs.asdict(alert)
+            record = alert.record()
             self._sink.write([Update(alert.id.encode(), {"id": alert.id}, record, 0, {})])
         except Exception as error:
             return without_secrets(error, (self._spec.model_dump(), self._tuning.connectors))
         return None
+
+
+def _second() -> int:
+    return int(time.monotonic())

@@ -24,7 +24,7 @@ from tidemill.model.times import now_ms
 from tidemill.runtime import revisions, widening
 from tidemill.runtime.stream.worker import Trouble, Worker
 from tidemill.state import releases
-from tidemill.state.heartbeat import Reporter, ending, heartbeats
+from tidemill.state.heartbeat import Reporter, ending, fired_until, heartbeats
 from tidemill.state.layout import PAUSE, PROPOSED
 from tidemill.state.state import State
 from tidemill.state.values import Heartbeat, Place
@@ -86,7 +86,7 @@ class Reader:
             return
         log.warning("paused: waiting for `tidemill resume`")
         heartbeat = self._worker.heartbeat if self._worker else self._new_heartbeat()
-        heartbeat.ended, heartbeat.waits = "stopped", True
+        heartbeat.ended, heartbeat.awaits_resume = "stopped", True
         reporter = Reporter(self._state, heartbeat)
         reporter.start(lambda: heartbeat.counts)
         try:
@@ -94,7 +94,7 @@ class Reader:
                 time.sleep(MARK_MS / 1000)
                 yield 0
         finally:
-            heartbeat.waits = False
+            heartbeat.awaits_resume = False
             reporter.end("stopped")
 
     def _await_revision(self) -> Iterator[int]:
@@ -175,11 +175,15 @@ class Reader:
     def _new_heartbeat(self) -> Heartbeat:
         """It starts from the places that earlier workers reached, or a backlog would not show."""
         input = self._input
-        earlier = (each for each in heartbeats(self._state) if each.input == input.name)
+        earlier = [each for each in heartbeats(self._state) if each.input == input.name]
         places = (named for each in earlier for named in each.places.items())
         latest = dict(sorted(places, key=lambda named: named[1].written))
         return Heartbeat(
-            input=input.name, upstream=input.upstream, version=self._revision, places=latest
+            input=input.name,
+            upstream=input.upstream,
+            version=self._revision,
+            places=latest,
+            fired_until=fired_until(earlier) or 0,
         )
 
     def _pump(self, feed: Feed, worker: Worker) -> Generator[int, None, bool]:

@@ -258,8 +258,8 @@ class Worker:
             self.inputs.append(poller := Poller(writer := self._writer(), source))
             jobs.append((poller.run, writer.close))
         if job.is_timed:
-            jobs.append((Timekeeper(writer := self._writer()).fire, writer.close))
-            jobs.append((Timekeeper(writer := self._writer()).expire, writer.close))
+            jobs.append((Timekeeper(writer := self._writer(), self.heartbeat).fire, writer.close))
+            jobs.append((Timekeeper(writer := self._writer(), self.heartbeat).expire, writer.close))
         for name in job.receivers:
             context = Context(job, self._state.store, self._tuning)
             context.state.pin(self._era)

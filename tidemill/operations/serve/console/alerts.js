@@ -1,6 +1,6 @@
 // Each rule's alerts, and its silences.
 
-import { timeFields } from "./browse.js";
+import { keyField, timeFields } from "./browse.js";
 import { act, action, locked } from "./control.js";
 import { html } from "./dom.js";
 import { ago, counted, time } from "./format.js";
@@ -20,7 +20,7 @@ export async function alerts({ status, server, control, query }) {
   return [
     card("Rules",
       html("div", { class: "tabs" }, rules.map((name) => html("a", { href: address("alerts", { rule: name }), "aria-current": name === rule && "true" }, name))),
-      search("Search", "alerts", { rule }, field("Key, or how it begins", "starts", { value: starts, placeholder }), timeFields(query)),
+      search("Search", "alerts", { rule }, keyField(schema, query), timeFields(query)),
       row(html("span", { class: "dim" }, status.watermark ? `Every event that arrived before ${time(status.watermark)} is in.` : "No stream is being followed."), unsent),
     ),
     found.problem ? card("", note("bad", prose(found.problem))) : list(rule, schema, found, query, status),
@@ -42,7 +42,7 @@ function silences(status, tables, control) {
   const lines = status.silences.map(({ rule, key, until, who }) => {
     const text = Object.values(key).map(escaped).join("|");
     const end = control && tables[rule] && action("End", "/silence", { rule, key: text, span: "0" }, null, { class: "quiet" });
-    return keyed(`${rule} ${text}`, [code(rule), text ? code(text) : "every key", moment(until, status.time), who, end]);
+    return keyed(`${rule} ${text}`, [code(rule), Object.keys(key).length ? code(text) : "every key", moment(until, status.time), who, end]);
   });
   return table(["Rule", "Key", "Until", "By", ""], lines, "Nothing is silenced.");
 }

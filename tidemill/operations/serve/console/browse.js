@@ -14,6 +14,12 @@ export const timeFields = (query) => [
   field("To", "until", { value: query.until, placeholder: EARLIER }),
 ];
 
+// Row keys are text, so 10.0.0.1 also finds 10.0.0.19, and before itself.
+export function keyField(schema, query) {
+  const label = schema?.key.length > 1 ? "Key, or how it begins. A | ends each field" : "Key, or how it begins";
+  return field(label, "starts", { value: query.starts, placeholder: schema && byFields(schema).join("|") });
+}
+
 export async function browse({ query }) {
   const tables = await get("/tables"), name = query.table;
   if (!Object.hasOwn(tables, name)) return catalog(tables, name);
@@ -22,14 +28,19 @@ export async function browse({ query }) {
 
   const path = isVariable ? `/variables/${name}/keys` : `/tables/${name}/rows`;
   const found = await orProblem(get(path, { starts: query.starts ?? "", after: query.after, limit: PAGE_ROWS }));
+  if (isVariable && found.rows && query.starts && !query.after) found.rows = await withExactFirst(name, schema, query.starts, found.rows);
   const toChart = (record) => link("Chart", "browse", { table: name, key: keyText(schema, record, byFields(schema)) });
-  const placeholder = (isVariable ? byFields(schema) : schema.key).join("|");
   const ifEmpty = query.starts ? "No key begins with that." : "It has no rows.";
   return [
-    card(`${schema.kind} ${name}`, search("Search", "browse", { table: name }, field("Key, or how it begins", "starts", { value: query.starts, placeholder }))),
+    card(`${schema.kind} ${name}`, search("Search", "browse", { table: name }, keyField(schema, query))),
     found.problem ? card("", note("bad", prose(found.problem))) : card(isVariable ? "The latest window of each key" : "Rows, in the order of their keys as text",
       rows(name, schema, found.rows, ifEmpty, isVariable ? toChart : undefined), scanPager("browse", query, found.next)),
   ];
+}
+
+async function withExactFirst(name, schema, key, records) {
+  const { rows: [exact] = [] } = await orProblem(get(`/variables/${name}/keys`, { starts: `${key}|`, limit: 1 }));
+  return exact ? [exact, ...records.filter((each) => keyText(schema, each) !== keyText(schema, exact))] : records;
 }
 
 function catalog(tables, asked) {
@@ -48,23 +59,24 @@ async function series(name, schema, query) {
   if (found.problem) return [asking, card("", note("bad", prose(found.problem)))];
   if (!found.latest) return [asking, card("", empty("No window has this key."))];
   const values = Object.keys(schema.fields).filter((each) => !schema.key.includes(each) && /^(int|float|decimal|bool)/.test(schema.fields[each]));
+  const earlier = { table: name, key, since: time(Math.max(0, 2 * found.since - found.until)), until: time(found.since) };
   const newest = found.rows.toReversed(), offset = offsetOf(query);
   return [
     asking,
     card("Latest window", rows(name, schema, [found.latest])),
     found.is_cut && card("", note("warn", `There are too many windows to chart, so this ends at ${time(newest[0][END])}. Give a later start for the rest.`)),
     found.rows.length > 0 && pair(values.map((value) => valueChart(value, found, key))),
-    card("Windows", note("dim", `From ${time(found.since)} to ${time(found.until)}.`),
+    card("Windows", note("dim", `From ${time(found.since)} to ${time(found.until)}. `, link("Earlier", "browse", earlier)),
       rows(name, schema, newest.slice(offset, offset + PAGE_ROWS), "None ended in this time."), pager("browse", query, newest.length)),
   ];
 }
 
 function valueChart(value, { rows: records, thresholds, alerts, every }, key) {
-  const ends = records.map((record) => record[END]), [start, end] = [ends[0], ends.at(-1)];
+  const ends = records.map((record) => record[END]), [start, end] = [ends[0] - every, ends.at(-1) + every];
   const ours = thresholds.filter((each) => each.value === value);
   const lines = [
     { tone: "good", points: records.map((record) => [record[END], record[value] == null ? null : Number(record[value])]) },
-    ...ours.map(({ points }) => ({ tone: "warn", isThreshold: true, points: points.map((point, at) => [ends[at], point]) })),
+    ...ours.map(({ points }) => ({ tone: "warn", isThreshold: true, points: [[start, points[0]], ...points.map((point, at) => [ends[at], point]), [end, points.at(-1)]] })),
   ];
   const raised = Object.entries(alerts).filter(([, times]) => times.length);
   // An alert on a missing window may come after the last row.

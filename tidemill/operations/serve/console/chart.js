@@ -23,9 +23,10 @@ export function chart({ label, start, end, gap, lines, marks = [], format }) {
   );
   const drawn = lines.flatMap(({ points, tone, isThreshold }) =>
     runs(points, isThreshold ? Infinity : gap).map((run) => {
-      const d = `M${run.map(([at, value]) => `${x(at)} ${y(value)}`).join("L")}h0`; // h0 makes a lone point a dot
+      const d = `M${run.map(([at, value]) => `${x(at)} ${y(value)}`).join("L")}`;
       const area = !isThreshold && svg("path", { class: "area", d: `${d}V${y(0)}H${x(run[0][0])}Z` });
-      return svg("g", { class: tone }, area, svg("path", { class: isThreshold ? "line threshold" : "line", d }));
+      const dot = run.length === 1 && svg("circle", { cx: x(run[0][0]), cy: y(run[0][1]), r: 3, fill: "currentColor" });
+      return svg("g", { class: tone }, area, dot, svg("path", { class: isThreshold ? "line threshold" : "line", d }));
     }),
   );
   const flags = marks.map(({ at, title }) =>

@@ -5,6 +5,8 @@ import { span, time } from "./format.js";
 import { button, card, choice, dim, field, form, note, pill, prose, row } from "./parts.js";
 import { get, post, redraw } from "./server.js";
 
+const STOPPED = ["stopped", "warn"];
+
 let isWrong = false;
 let latest = null; // this tab's last action: its run's {id, started}, or {problem}. Once it `isOver`, it goes with the page
 
@@ -64,7 +66,7 @@ export const action = (text, path, body, question, more) => button(text, () => a
 export const findRun = (control, run) => control?.runs.find(({ id, started }) => id === run?.id && started === run.started);
 
 export function outcome({ exit_code }) {
-  const [text, tone] = { null: ["running", "warn"], 0: ["done", "good"], 130: ["stopped", "warn"] }[exit_code] ?? ["failed", "bad"];
+  const [text, tone] = { null: ["running", "warn"], 0: ["done", "good"], 130: STOPPED, "-15": STOPPED }[exit_code] ?? ["failed", "bad"];
   return pill(text, tone);
 }
 
@@ -77,12 +79,12 @@ export function notice(control) {
   latest.isOver ||= run.ended > 0 || run.title.startsWith("start");
   const dismiss = button("Dismiss", () => ((latest = null), redraw()), { class: "quiet" });
   if (!run) return card("", row(pill("failed", "bad"), html("span", { class: "grow" }, prose(latest.problem)), dismiss));
-  const last = run.exit_code ? run.output : !run.plan && run.output.split("\n").at(-1); // a plan has its own card
+  const last = run.exit_code ? run.output : run.output.split("\n").at(-1);
   return card("", row(outcome(run), html("code", { class: "grow" }, run.title), dismiss), output({ ...run, output: last }));
 }
 
 // Some commands may need a snapshot, or a cluster. Only a dump in the profile can say which.
-export function dumpChoice(control, label, ifNone, more) {
+export function dumpChoice(control, label, ifNone, chosen = "", more = {}) {
   const dumps = Object.keys(control.named).filter((name) => control.named[name] === "dump");
-  return dumps.length > 0 && choice(label, "dump", [["", ifNone], ...dumps], "", more);
+  return dumps.length > 0 && choice(label, "dump", [["", ifNone], ...dumps], chosen, more);
 }

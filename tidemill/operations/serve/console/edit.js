@@ -83,7 +83,7 @@ function editor(status, control, isCurrent, run) {
       button("Publish", publish, { disabled: !(isFine && isChanged && run?.exit_code === 0), title: "Plan it first" }),
       button("Download the patch", patch, { class: "quiet", disabled: !(isFine && (isChanged || status.versions[0]?.base)) }),
       button("Discard", discard, { class: "quiet", disabled: !isChanged }),
-      dumpChoice(control, "If it needs a snapshot, that of", "none", { onchange: ({ target }) => ((dump = target.value), redraw()) }),
+      dumpChoice(control, "If it needs a snapshot, that of", "none", dump, { onchange: ({ target }) => ((dump = target.value), redraw()) }),
     ),
   );
 }

@@ -22,19 +22,20 @@ export async function explain({ query }) {
   const onchange = ({ target }) => (target.form.key.placeholder = hint(target.value));
   const asking = card("Why is this row as it is?", search("Explain", "explain", {},
     choice("Table", "table", Object.keys(tables), name, { onchange }),
-    field("Key", "key", { value: query.key, placeholder: hint(document.querySelector("select")?.value ?? name), required: true }),
+    field("Key", "key", { value: query.key, placeholder: hint(document.querySelector("select")?.value ?? name) }),
   ));
-  if (query.key == null) return [asking, card("", empty("Give a row's key to see its source rows and each step's output."))];
+  const isKeyless = query.table && String(tables[name]?.key) === END;
+  if (query.key == null && !isKeyless) return [asking, card("", empty("Give a row's key to see its source rows and each step's output."))];
   if (!asked) {
     const ours = (asked = { time: Date.now() });
-    ask(name, tables[name], query.key).then((found) => (ours.found = found), (error) => (ours.problem = error.message)).then(redraw);
+    ask(name, tables[name], query.key ?? "").then((found) => (ours.found = found), (error) => (ours.problem = error.message)).then(redraw);
   }
   if (asked.found) return [asking, answer(asked.found, asked.time)];
   return [asking, card("", asked.problem ? note("bad", prose(asked.problem)) : empty("Working it out…"))];
 }
 
 async function ask(name, schema, key) {
-  const fields = key.replace(/\\./g, "").split("|").length;
+  const fields = key ? key.replace(/\\./g, "").split("|").length : 0;
   if (schema?.key.at(-1) === END && fields === schema.key.length - 1) key = keyText(schema, await get(`/variables/${name}/latest`, { key }));
   return get(`/tables/${encodeURIComponent(name)}/explain/${encodeURIComponent(key)}`);
 }
@@ -49,7 +50,7 @@ function answer(found, workedOut) {
   const isUnknown = ["failed", "unchecked"].includes(found.verdict);
   const cells = names.map((name) => {
     const differs = !isUnknown && found.stored[name] !== found.expected[name];
-    const expected = differs ? cell(found.expected[name]) : html("span", { class: "dim" }, isUnknown ? "–" : "the same");
+    const expected = differs ? cell(found.expected[name]) : html("span", { class: "dim tight" }, isUnknown ? "–" : "the same");
     return [name, html("span", { class: differs ? "bad" : "" }, cell(found.stored[name])), expected];
   });
   const rows = found.rows.map((row) => [

@@ -28,11 +28,11 @@ function ofTable(name, { rows, added, removed, changed, columns, is_rule }, sche
   const lines = [
     ...added.examples.map(({ row }) => [key(row), html("span", { class: "good" }, more)]),
     ...removed.examples.map(({ row }) => [key(row), html("span", { class: "warn" }, fewer)]),
-    ...Object.entries(columns).filter(([column]) => column !== "alert_id").flatMap(([column, { examples }]) =>
+    ...Object.entries(columns).filter(() => !is_rule).flatMap(([column, { examples }]) =>
       examples.slice(0, 5).map(({ row, before, after }) => [key(row), [`${column}: `, code(before ?? "none"), " → ", code(after ?? "none")]])),
   ];
   return html("details", { open: is_rule, "data-key": name },
-    html("summary", {}, code(name), ` has ${counted(rows, is_rule ? "alert" : "row")}: ${whole(added.count)} more ${more}, ${whole(removed.count)} ${fewer}, ${whole(changed)} would change.`),
+    html("summary", {}, code(name), ` has ${counted(rows, is_rule ? "alert" : "row")}: ${whole(added.count)} more ${more}, ${whole(removed.count)} ${fewer}, ${is_rule ? `${whole(rows - removed.count)} would have fired all the same` : `${whole(changed)} would change`}.`),
     lines.length > 0 && table(["Some of them", "Change"], lines),
   );
 }

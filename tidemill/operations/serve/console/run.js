@@ -13,7 +13,10 @@ export function run({ status, server, control }) {
     return names.length ? names.map((name) => action(`Start ${name}`, "/start", { name }, question(name))) : dim(prose(`The profile names no \`${kind}s\`.`));
   };
   const rebuild = (values) => act("/rebuild", values, "Build every row again from the mirrors? The stream runs on.");
-  const verify = ({ wrong, ...values }) => act("/verify", { ...values, repair: wrong === "repair" });
+  const verify = ({ wrong, ...values }) => {
+    const repair = wrong === "repair", how = values.dump ? `by a full dump of ${values.dump}` : "from the mirrors";
+    act("/verify", { ...values, repair }, repair && `Mend any wrong rows ${how}?`);
+  };
   return [
     pair(
       card("Streams",

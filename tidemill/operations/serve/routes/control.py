@@ -69,7 +69,8 @@ def resume(runs: Running) -> Response:
 def stop(runs: Running, dump: Flag = False) -> Response:
     """`tidemill stop`: the streams, or with `dump` the dump."""
     command = ["stop", *["--dump"] * dump]
-    return as_json(runs.start(" ".join(command), command))
+    names = (name for name, run in runs.named.items() if isinstance(run, NamedDump) == dump)
+    return as_json(runs.start(" ".join(command), command, ends=[f"start {n}" for n in names]))
 
 
 @routes.post("/rebuild")
@@ -84,8 +85,9 @@ def rebuild(service: Served, runs: Running, dump: Text = "") -> Response:
 def verify(service: Served, runs: Running, repair: Flag = False, dump: Text = "") -> Response:
     """`tidemill verify`: may `repair`, and compare with the input of a named `dump`."""
     command = ["verify", *["--repair"] * repair]
-    title, files = " ".join(command), service.files()[0]
-    return as_json(runs.start(title, command + _input(runs, dump), files=files))
+    files, id = service.files()
+    options = [f"--based-on={id}", *_input(runs, dump)]
+    return as_json(runs.start(" ".join(command), command + options, files=files))
 
 
 @routes.post("/dead-letters/replay")
@@ -119,7 +121,9 @@ def set_threshold(
     time: Text = "now",
 ) -> Response:
     """`tidemill thresholds`: one `threshold` of a `rule`, for a `key` or all, from a `time` on."""
-    record = thresholds.coming(service.reach(), rule, _values(key), parse_time(time), threshold)
+    record = thresholds.future_record(
+        service.reach(), rule, _values(key), parse_time(time), threshold
+    )
     line, title = msgspec.json.encode(record) + b"\n", f"thresholds {rule} {key}".strip()
     return as_json(runs.start(title, ["thresholds"], [rule], service.files()[0], line))
 
@@ -150,14 +154,14 @@ def patch(service: Served, edit: Edit) -> Response:
 def plan(service: Served, runs: Running, edit: Edit) -> Response:
     """`tidemill plan` of an edit. The run has its `plan` once it has ended."""
     command = ["plan", "--json", f"--examples={MAX_EXAMPLES}", f"--based-on={edit.based_on}"]
-    command += _input(runs, edit.dump)
+    command += ["--again", *_input(runs, edit.dump)]
     return as_json(runs.start("plan", command, files=_draft(service, edit).files()))
 
 
 @routes.post("/edit/publish")
 def publish(service: Served, runs: Running, edit: Edit) -> Response:
     """`tidemill deploy` of an edit."""
-    command = ["deploy", f"--based-on={edit.based_on}"]
+    command = ["deploy", f"--based-on={edit.based_on}", "--again"]  # typing it anew is no slip
     command += _input(runs, edit.dump) + _engine(runs, edit.dump)
     return as_json(runs.start("deploy", command, files=_draft(service, edit).files()))
 
