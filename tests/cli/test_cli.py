@@ -41,6 +41,7 @@ def test_the_demo_runs_from_the_checkout():
 
 
 @pytest.mark.parametrize("way", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+@pytest.mark.services
 def test_the_demo_runs_from_an_installed_copy_with_no_extra(way, tmp_path):
     def call(*command, **options):
         return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options)

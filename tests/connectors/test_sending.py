@@ -94,6 +94,7 @@ def test_event_text_stays_text_for_every_receiver(tmp_path, embedded, mailbox):
         assert json.loads(queue.read(log, 0, 1, 1)[0][0].data) == alert
 
 
+@pytest.mark.services
 def test_a_failing_receiver_is_retried_and_holds_up_nothing(tmp_path, embedded, monkeypatch):
     tries, taken, is_up = [], [], threading.Event()
 

@@ -75,6 +75,7 @@ def test_only_real_changes_go_out(tmp_path, embedded, copy, job, rows):
     assert status(job, embedded).problems == []
 
 
+@pytest.mark.services
 def test_a_receiver_that_is_added_or_emptied_is_filled_beside_the_stream(
     tmp_path, embedded, copy, history
 ):

@@ -161,6 +161,7 @@ def test_an_idle_stream_closes_windows_by_the_clock(tmp_path, embedded, on):
         assert row["end_ms"] <= time.time() * 1000
 
 
+@pytest.mark.services
 def test_stored_state_stops_growing(tmp_path, location):
     more = """rules: {r: {when: v.hits > v.previous.hits, cooldown: 3s, keep: 10s}}
 totals: {by_key: {from: detail, by: k, values: {hits: count}}}

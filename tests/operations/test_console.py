@@ -2,8 +2,10 @@
 
 import json
 import os
+import re
 import signal
 import time
+from contextlib import closing
 
 import pytest
 from playwright.sync_api import expect
@@ -32,6 +34,7 @@ from tests.support.helpers import (
     write,
 )
 from tests.support.shop import Event
+from tests.support.upstream import Postgres
 from tidemill import Worker, load_job, open_store
 from tidemill.model.errors import Stopped
 from tidemill.runtime import passes
@@ -262,6 +265,28 @@ def test_one_address_among_forty_by_keyboard_alone(page, embedded, tmp_path):
         expect(page.locator("main")).to_contain_text("The stored row is right")
         go(page, "Overview")
         see(page, "slowest", "orders-overview")
+
+
+def test_the_graph_has_the_upstream_its_audit_and_the_receiver(page, embedded, tmp_path):
+    job = """
+    name: copy
+    upstreams: {crm: {versions: lsn}}
+    sources: {t: {upstream: crm, key: id, fields: {id: int}}}
+    tables: {out: {row_per: t, send: db, fields: {id: int}}}
+    chains: {t: {save: {use: put, input: t, table: out}}}
+    receivers: {db: {url: "sqlite:///FOLDER/copy.db"}}
+    """
+    job = write(tmp_path / "job", job_yaml=job.replace("FOLDER", str(tmp_path)))
+    with closing(Postgres()) as db:
+        db("create table t (id int primary key); insert into t values (1)")
+        full(job, embedded, db.url, processes=1)
+        with streaming(job, embedded, db.url, "--audit", db.url), served(job, embedded) as ask:
+            page.goto(f"{ask.url}/#overview")
+            for kind, name in ("upstream", "crm"), ("audit", "audit crm"), ("receiver", "db"):
+                expect(page.locator(f".graph .{kind}")).to_contain_text(
+                    re.compile(rf"{name}.*lag \d")
+                )
+            see(page, "audit crm", "overview-audit")
 
 
 def test_under_another_name_it_asks_for_the_token(page, embedded):

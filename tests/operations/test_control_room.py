@@ -145,7 +145,7 @@ def _silence_and_thresholds(page, door, sent):
     assert "not a span" in act(page, "Silence busy", "failed", span="a while")
     act(page, "Silence busy", key=MARKUP, span="1h")
     expect(card(page, "Silences").locator("tbody")).to_contain_text(MARKUP)
-    time.sleep(2)  # a threshold holds from five seconds on
+    time.sleep(4)  # a threshold holds from five seconds on
     for ip in MARKUP, "lenient", "heard":
         door.knock(ip)
     eventually(

@@ -99,6 +99,7 @@ def test_a_step_that_exits_is_named_with_its_record(embedded, tmp_path):
         stream(job, embedded, log(tmp_path / "log", 50, payment(2)))
 
 
+@pytest.mark.services
 def test_a_process_that_is_suspended_inside_a_write_is_named(job, embedded, tmp_path):
     command = sys.executable, "-c", IN_A_WRITE, embedded
     with subprocess.Popen(command, stdout=subprocess.PIPE) as writer:
@@ -195,6 +196,7 @@ def test_a_worker_that_fails_shows_what_it_has_applied(tmp_path, embedded):
     assert [each.position for each in found.partitions] == ["log:1"] and found.problems
 
 
+@pytest.mark.services
 def test_a_receiver_that_takes_no_alerts(store, embedded, monkeypatch):
     answers, start = [500], now_ms() // 60_000 * 60_000 - 600_000
     with serving(lambda request: (answers[-1], {})) as url:

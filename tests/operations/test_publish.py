@@ -116,6 +116,7 @@ BREAKS = {
 }
 
 
+@pytest.mark.services
 def test_a_broken_change_is_refused_and_the_old_one_runs_on(
     job, embedded, history, tmp_path, monkeypatch
 ):

@@ -75,6 +75,7 @@ def test_a_running_stream_a_stopped_one_and_a_killed_one(location, history, tmp_
     )
 
 
+@pytest.mark.services
 def test_a_stream_that_cannot_write_falls_behind(embedded, tmp_path):
     steps = "import time\ndef slow(row):\n    time.sleep(8)\n    return row"
     job, log = write(tmp_path, job_yaml=JOB, steps_py=steps), tmp_path / "log.jsonl"

@@ -48,6 +48,7 @@ def test_a_later_snapshot_sweeps_and_old_changes_stay_out(location, history):
     assert wrong(location, history.after) == []
 
 
+@pytest.mark.services
 def test_a_dump_and_two_streams_killed_at_random(location, tmp_path):
     history = History(tmp_path, items=3000, changes=5000, seed=2)
     lines = history.shuffled.read_bytes().splitlines(keepends=True)

@@ -62,6 +62,7 @@ def plant(job, location, folder, change=bytes):
         state.update(lambda old: replace(old, revisions=[Revision(id, 1), *old.revisions]))
 
 
+@pytest.mark.services
 def test_a_changed_byte_is_refused_and_the_old_version_runs_on(job, embedded, tmp_path):
     where, cause = ("--store", embedded), "was altered, or signed with another key"
     append(log := tmp_path / "log", insert(2))

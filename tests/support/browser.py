@@ -58,9 +58,8 @@ def submit(within, button, **fields):
 def act(page, button, outcome="done", within=None, **fields):
     """Press a button, and wait for the command that it starts."""
     notice = page.locator("#notice")
-    if notice.get_by_role("button").count():
-        notice.get_by_role("button", name="Dismiss").click()
-        expect(notice).to_be_empty()
+    notice.evaluate("element => element.querySelector('button')?.click()")  # the one before
+    expect(notice).to_be_empty()
     submit(within or page, button, **fields)
     expect(notice.locator(".pill")).to_have_text(
         outcome if outcome == "running" else re.compile("done|failed|stopped")

@@ -99,7 +99,7 @@ def test_the_plugin_is_short_and_keeps_the_laws(install, ledger):
     install()
     assert len(CODE.splitlines()) < 100
     assert "tidemill." not in CODE
-    assert CODE[CODE.index("import json") :] in (ROOT / "docs" / "connectors.md").read_text()
+    assert CODE[CODE.index("import json") :] in (ROOT / "docs/how-to/connectors.md").read_text()
     check_source(ledger.url, ledger.put, ledger.delete, page=2)
     check_sink(ledger.shelf_url, ledger.shelf)
 

@@ -49,7 +49,7 @@ export function dump({ dump, last_dump: last, time: now }) {
 function receivers(status) {
   const rows = Object.keys({ ...status.receivers, ...status.unsent_alerts }).map((name) => {
     const { waiting, lag, tone, mark } = receiver(name, status), ofRows = status.receivers[name];
-    const state = pill(mark ?? (waiting ? "behind" : "current"), { failing: "bad", slow: "warn" }[tone] ?? "good");
+    const state = pill(mark ?? "following", { failing: "bad", slow: "warn" }[tone] ?? "good");
     return keyed(name, [code(name), ofRows ? code(ofRows.table) : "alerts", state, whole(waiting), tight(span(lag)), whole(ofRows?.rejected ?? 0)]);
   });
   return rows.length > 0 && card("Receivers", table(["Receiver", "Takes", "State", "Backlog", "Lag", "Rejected"], rows));
