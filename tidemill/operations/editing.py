@@ -41,7 +41,10 @@ class Draft:
         self._original = self._before[0][1].decode()
         spans = _spans(self._original)
         if "name" not in spans:
-            raise TidemillError("this job file is all in braces, so edit it in its repository")
+            raise TidemillError(
+                "this job file's sections do not each begin a line, as when it is JSON or its "
+                "lines end in a bare CR: edit it in its repository"
+            )
         ours = (self._original[spans[name]] for name in SECTIONS if name in spans)
         as_it_is = "\n".join(section.rstrip() + "\n" for section in ours)
         self.text = (as_it_is if text is None else text).replace("\r\n", "\n").lstrip("\ufeff")
