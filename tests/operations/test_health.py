@@ -32,10 +32,13 @@ from tidemill import TidemillError, Worker, load_job
 from tidemill.core.feed import Input
 from tidemill.model.settings import Tuning
 from tidemill.model.times import now_ms
+from tidemill.operations.status import forget_the_gone
 from tidemill.runtime.stream.reader import Reader
+from tidemill.state.heartbeat import peers
 from tidemill.state.layout import HEARTBEAT
 from tidemill.state.state import State
 from tidemill.state.values import Heartbeat, Place
+from tidemill.state.watermarks import Watermarks
 from tidemill.stores import open_store
 
 OWN_STEP = "use: compute, input: payment, set: {cents: cents * 1}", 'use: "steps:f", input: payment'
@@ -210,3 +213,13 @@ def test_a_receiver_that_takes_no_alerts(store, embedded, monkeypatch):
             assert status(job, embedded).alert_lag_s["oncall"] > 60
             answers.append(200)
             eventually(lambda: not status(job, embedded).problems)
+
+
+def test_a_forgotten_input_no_longer_holds_the_windows_back(store):
+    with Worker(job := load_job(ROOT / "jobs" / "traffic"), store) as worker:
+        (watermarks := Watermarks(state := State(job, store))).save("gone", {"": 5}, ["request"])
+        worker.advance(9)
+        eventually(lambda: len(watermarks.marks()) == 2 and peers(state))
+        assert watermarks.slowest().time == 5
+        forget_the_gone(state)
+        assert watermarks.slowest().time == 9

@@ -189,8 +189,12 @@ def read(state: State, max_lag_s: float) -> tuple[Status, list[Heartbeat]]:
 
 
 def forget_the_gone(state: State) -> None:
-    """Forget the workers that have ended, and the dumps that ended before they took effect."""
-    forget(state, heartbeats(state))
+    """Forget the workers that have ended, their inputs, and dumps that never took effect."""
+    forget(state, found := heartbeats(state))
+    if state.stored():  # or an input that has gone would hold the windows back unseen
+        watermarks, followed = Watermarks(state), {each.input for each in found if each.is_beating}
+        for input in {mark.input for mark in watermarks.marks()} - followed if followed else ():
+            watermarks.release(input)
     release, ended = state.stored(), (note for note in dumps.notes(state) if not note.is_running)
     dumps.forget(state, [note for note in ended if not dumps.is_in_effect(note, release)])
     widening.forget(state)
