@@ -160,7 +160,8 @@ def test_one_that_is_down_holds_up_nothing(tmp_path, embedded, copy, rows):
         with running(*command) as process, served(job, embedded) as ask:
             eventually(lambda: values(copy) == {0: 98, 1: 99, 2: 2, 3: 3})
             assert status(job, embedded).receivers["far"].backlog == 2
-            assert 'unsent_rows{job_name="copy",receiver="far"} 2' in ask("/metrics").text
+            backlog = 'unsent_rows{job_name="copy",receiver="far"} 2'
+            eventually(lambda: backlog in ask("/metrics").text)  # which is sampled once a second
             late = "status", job, "--store", embedded, "--max-lag", "0.001"
             assert "the receiver far is" in run(*late, status=1).stderr
             assert process.poll() is None
