@@ -30,7 +30,7 @@ def readers(state: State) -> list[Heartbeat]:
 
 
 def check_no_dump(state: State) -> None:
-    """For `start`, as the next one is: two people may press the same button."""
+    """For `start`, since two people may press the same button."""
     for note in (note for note in dumps.notes(state) if note.is_running):
         raise TidemillError(f"a {note.command} is running: let it end, or stop it")
 

@@ -29,12 +29,12 @@ LIVE = "went live"
 def recorded(state: State, command: str, detail: str = "") -> Iterator[Counter[str]]:
     """Give the counts to fill in. A command that was given the wrong store leaves nothing there."""
     # A command that needs only the job's name has no files of its own.
-    known = revisions.history(state)
+    known = release.revisions if (release := state.stored()) else []
     version = revisions.id_of(state.job) if state.job.files or not known else known[0].id
     entry = Entry(command, now_ms(), version, who(), detail=detail[:MOST_CHARACTERS])
     counts = Counter[str]()
     row = HISTORY.join(f"{entry.started:015}-{os.urandom(4).hex()}")
-    if state.stored():
+    if release:
         state.save(HISTORY, {row: entry})
     try:
         yield counts

@@ -161,7 +161,8 @@ def read(state: State, max_lag_s: float) -> tuple[Status, list[Heartbeat]]:
         status.versions, status.needs_rebuild = release.revisions, release.is_stale
     status.snapshot = _snapshots(state)
     status.audit = _audit(state, beating)
-    status.verified, status.pause = state.noted(VERIFIED), state.noted(PAUSE)
+    notes = state.notes()
+    status.verified, status.pause = VERIFIED.of(notes), PAUSE.of(notes)
     status.last_dump, status.silences = _last_dump(beating), silences.current(state)
     if release and job.is_timed and (mark := Watermarks(state).slowest()):
         status.watermark, status.held_by = mark.time, f"{mark.input} {mark.partition}".strip()

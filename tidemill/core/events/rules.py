@@ -47,7 +47,7 @@ def rule_results(
     context: Context, rule: Rule, shard: int, quiet: Mapping[int, int]
 ) -> tuple[dict[int, Result], list[int]]:
     """Fold over these ends, each with its `quiet_until`. Also returns later ends to fold again."""
-    options, first, last = rule.options, min(quiet), max(quiet)
+    options, first, last, least_quiet = rule.options, min(quiet), max(quiet), min(quiet.values())
     stored = Results(context.state, rule, shard).between(
         first - rule.memory, last + rule.memory + 1
     )
@@ -67,8 +67,7 @@ def rule_results(
                     named = dict(zip(rule.key.fields, rule.key.decode(key), strict=True))
                     alert = Alert(record[ALERT_ID], rule.name, named, end, record["values"])
                     row = codec.key(pack((*named.values(), end)))
-                    quiet_until = quiet.get(end, min(quiet.values()))
-                    news.append(New(alert, row, end + rule.lateness, quiet_until))
+                    news.append(New(alert, row, end + rule.lateness, quiet.get(end, least_quiet)))
             if ALERT_ID in record:
                 alerted[key] = end
     context.counts["alerts"] += sum(ALERT_ID in r for f in results.values() for r in f.values())
@@ -102,7 +101,9 @@ def fire_absence(writer: Writer, rule: Absence, quiet: Mapping[bytes, int], unti
     }
     known = state.store.get(table.name, alerts)
     news = []
-    for row, (key, record) in ((row, found[row]) for row in found if row not in known):
+    for row, (key, record) in found.items():
+        if row in known:
+            continue
         named = _without(record, (ALERT_ID, END))
         alert = Alert(record[ALERT_ID], rule.name, named, record[END], {})
         news.append(New(alert, row, due(record[END]) + rule.lateness, quiet[key]))

@@ -84,8 +84,7 @@ class AlertSender:
         """Return what went wrong, if anything."""
         try:
             self._sink = self._sink or open_receiver(self._spec, self._state, self._tuning)
-            record = alert.record()
-            self._sink.write([Update(alert.id.encode(), {"id": alert.id}, record, 0, {})])
+            self._sink.write([Update(alert.id.encode(), {"id": alert.id}, alert.record(), 0, {})])
         except Exception as error:
             return without_secrets(error, (self._spec.model_dump(), self._tuning.connectors))
         return None
